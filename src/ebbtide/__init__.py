@@ -1,0 +1,62 @@
+"""An elastic cluster scheduler for tasks on machines that come and go."""
+
+import importlib
+
+from ebbtide.model.errors import (
+    AuthError,
+    ClusterUnavailable,
+    ConfigError,
+    EbbtideError,
+    PayloadTooLarge,
+    RemoteError,
+    SchedulingWarning,
+    TaskTimeout,
+    Unschedulable,
+    VersionMismatch,
+    WorkerLost,
+)
+
+TYPE_CHECKING = False  # Importing typing would take longer than all the rest.
+if TYPE_CHECKING:
+    from ebbtide.api.client import Client
+    from ebbtide.api.cluster import LocalCluster
+    from ebbtide.client.future import Future
+    from ebbtide.node.context import context
+
+__version__ = "0.1.0"
+__all__ = [
+    "AuthError",
+    "Client",
+    "ClusterUnavailable",
+    "ConfigError",
+    "EbbtideError",
+    "Future",
+    "LocalCluster",
+    "PayloadTooLarge",
+    "RemoteError",
+    "SchedulingWarning",
+    "TaskTimeout",
+    "Unschedulable",
+    "VersionMismatch",
+    "WorkerLost",
+    "context",
+]
+
+# Loaded on first use, so that `import ebbtide` costs nothing and a node loads no client.
+_HOMES = {
+    "Client": "ebbtide.api.client",
+    "LocalCluster": "ebbtide.api.cluster",
+    "Future": "ebbtide.client.future",
+    "context": "ebbtide.node.context",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ebbtide' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

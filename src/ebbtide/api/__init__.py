@@ -1,0 +1,1 @@
+"""`Client` and `LocalCluster`: the one place that wires the parts together."""

@@ -1,0 +1,193 @@
+"""The executor that users call."""
+
+import concurrent.futures
+import copy
+import operator
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import TracebackType
+from typing import Any, Self, TypeVar, Unpack
+
+from ebbtide.client.future import Future
+from ebbtide.client.mapping import Mapping
+from ebbtide.client.session import DEFAULT_MAX_PAYLOAD, Session
+from ebbtide.model import messages as m
+from ebbtide.model.errors import AuthError
+from ebbtide.model.nodes import NodeState
+from ebbtide.model.options import Options, terms_of
+from ebbtide.model.resources import checked_count, checked_number, parse_size
+from ebbtide.model.status import DrainReport, Node, Status
+from ebbtide.wire import addresses, handshake
+
+T = TypeVar("T")
+
+
+class Client(concurrent.futures.Executor):
+    """Runs calls on a cluster. Safe from many threads.
+
+    With no address, and no `EBBTIDE_ADDRESS`, it starts a private cluster on this machine, which
+    ends when the client does. `max_payload` limits the size of any one argument list or result.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        token: str | None = None,
+        max_payload: int | str = DEFAULT_MAX_PAYLOAD,
+    ) -> None:
+        limit = parse_size(max_payload, "max_payload")
+        if limit < m.INLINE_BYTES:
+            raise ValueError(
+                f"max_payload must be at least {m.INLINE_BYTES:,} bytes, not {limit:,}"
+            )
+        if address is None:
+            address = os.environ.get(handshake.ADDRESS_VARIABLE) or None
+        if address is None:
+            self._session = _private_session(limit)
+        else:
+            self._session = Session(address, credentials(address, token), limit)
+        self._options: Options = {}
+        self._terms = terms_of({})
+        self._root: Client | None = None  # What a view keeps alive.
+        # As with the standard pool, a client that is dropped ends once its calls have finished.
+        weakref.finalize(self, self._session.shutdown, wait=False).atexit = False
+
+    def options(self, **options: Unpack[Options]) -> Self:
+        """A view of this client whose calls have these options, on top of any that it has."""
+        view = copy.copy(self)
+        view._root = self._root or self
+        view._options = self._options | options
+        view._terms = terms_of(view._options)
+        return view
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        """Run `fn(*args, **kwargs)`. A future among the arguments stands for its value."""
+        return self._session.submit(self._terms, fn, args, kwargs)
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int | None = None,
+        buffersize: int | None = None,
+        progress: bool | str = False,
+        return_exceptions: bool = False,
+    ) -> Iterator[T]:
+        """Like the built-in `map`, in order. Short calls are sent in chunks.
+
+        All the input is submitted at once, unless `buffersize` limits how far ahead of the
+        results it runs. `chunksize` is an upper bound. `timeout` is for the whole map.
+        """
+        self._session.check_open()
+        deadline = None if timeout is None else time.monotonic() + timeout
+        for name, size in (("chunksize", chunksize), ("buffersize", buffersize)):
+            if size is not None:
+                checked_count(size, name, least=1)
+        mapping = Mapping(self._session, self._terms, fn, iterables, chunksize, buffersize)
+        results = mapping.results(deadline, return_exceptions)
+        if progress:
+            results = _with_bar(mapping, results, iterables, progress)
+        try:
+            mapping.feed()
+        except BaseException:
+            mapping.abandon()
+            raise
+        return results
+
+    def cancel(self, future: concurrent.futures.Future[Any]) -> bool:
+        """Cancel a call, and kill it if it is running. False if it had already finished."""
+        return self._own(future).stop()
+
+    def why(self, thing: concurrent.futures.Future[Any] | Node | str) -> str:
+        """Why a call has not finished, or why a node has not left."""
+        if isinstance(thing, Node | str):
+            return str(self._session.ask(str, m.WhyNode, _node_id(thing)).result())
+        return self._session.why(self._own(thing))
+
+    def nodes(self) -> list[Node]:
+        """The nodes that have joined and not left."""
+        present = (NodeState.READY, NodeState.DRAINING)
+        return [node for node in self.status().nodes if node.state in present]
+
+    def status(self) -> Status:
+        """Every node, what waits and why, and the latest launches and departures."""
+        status: Status = self._session.ask(Status, m.GetStatus).result()
+        return status
+
+    def drain(self, node: Node | str, deadline: float | None = None) -> Future[DrainReport]:
+        """Empty a node and stop it. Calls still running `deadline` seconds on are cut off."""
+        seconds = None if deadline is None else checked_number(deadline, "deadline")
+        return self._session.ask(DrainReport, m.DrainNode, _node_id(node), seconds)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._session.shutdown(wait, cancel_queued=cancel_futures)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            if not isinstance(error, KeyboardInterrupt):
+                self.shutdown()
+        finally:  # After Ctrl-C, before or during the wait, nothing is waited for.
+            if not self._session.closed:
+                self._session.shutdown(wait=True, abort=True)
+
+    def __repr__(self) -> str:
+        options = "".join(f" {name}={value!r}" for name, value in self._options.items())
+        return f"<ebbtide.Client {self._session.address}{options}>"
+
+    def _own(self, future: object) -> Future[Any]:
+        if not isinstance(future, Future) or future.source is not self._session:
+            raise TypeError(f"expected a future of this client, not {future!r}")
+        return future
+
+
+def credentials(address: str, token: str | None) -> str:
+    addresses.split(address)
+    token = token or os.environ.get(handshake.TOKEN_VARIABLE)
+    if not token:
+        raise AuthError(
+            f"the cluster at {address} needs its token: set {handshake.TOKEN_VARIABLE} to the "
+            "contents of the file named token in the head's state folder"
+        )
+    return token
+
+
+def _private_session(max_payload: int) -> Session:
+    from ebbtide.api.private import PrivateHead
+
+    head = PrivateHead.one_node()
+    session = head.connect(max_payload)
+    session.when_closed.append(head.stop)
+    return session
+
+
+def _node_id(node: Node | str) -> str:
+    if not isinstance(node, Node | str):
+        raise TypeError(f"expected a node or its id, not {node!r}")
+    return node if isinstance(node, str) else node.id
+
+
+def _with_bar(
+    mapping: Mapping, results: Iterator[T], iterables: Iterable[Any], title: bool | str
+) -> Iterator[T]:
+    try:
+        from tqdm.auto import tqdm
+    except ImportError:
+        raise ImportError("progress= needs tqdm: install ebbtide's progress extra") from None
+    total = min(map(operator.length_hint, iterables), default=0) or None
+    bar = tqdm(total=total, desc=title if isinstance(title, str) else None)
+    mapping.advance = bar.update
+
+    def shown() -> Iterator[T]:
+        with bar:
+            yield from results
+
+    return shown()

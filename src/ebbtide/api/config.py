@@ -1,0 +1,69 @@
+"""The head's configuration: what a TOML file holds, and what `LocalCluster` builds."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ebbtide.head.settings import HeadSettings
+from ebbtide.model.errors import ConfigError
+from ebbtide.model.nodes import TYPE_NAME, NodeType, check_limits
+from ebbtide.node.measure import capacity
+
+Seconds = Annotated[float, Meta(ge=0)]
+Count = Annotated[int, Meta(ge=0)]
+_DEFAULTS = HeadSettings()
+
+
+class ManagerConfig(Struct, forbid_unknown_fields=True):
+    name: Annotated[str, Meta(pattern=TYPE_NAME)]
+    provider: Literal["local"] = "local"
+    cpu: float | None = None
+    gpu: float | None = None
+    memory: int | str | None = None
+    resources: dict[str, float] = {}
+    labels: dict[str, str] = {}
+    min_nodes: Count = 0
+    max_nodes: Count | None = None
+    idle_timeout: Seconds | None = None
+    boot_timeout: Seconds = 600.0
+    python: str = sys.executable
+
+    def __post_init__(self) -> None:
+        if self.max_nodes is None:
+            self.max_nodes = max(1, self.min_nodes)
+        check_limits(self.min_nodes, self.max_nodes)
+        self.node_type()
+
+    def node_type(self) -> NodeType:
+        maximum = self.max_nodes or 0
+        total = capacity(self.cpu, self.gpu, self.memory, self.resources, max(1, maximum))
+        return NodeType(
+            self.name,
+            total,
+            self.labels,
+            self.min_nodes,
+            maximum,
+            self.idle_timeout,
+            self.boot_timeout,
+        )
+
+
+class HeadConfig(Struct, forbid_unknown_fields=True):
+    manager: list[ManagerConfig] = []
+    heartbeat_timeout: Annotated[float, Meta(gt=0)] = _DEFAULTS.heartbeat_timeout
+    fit_timeout: Seconds = _DEFAULTS.fit_timeout
+
+    def __post_init__(self) -> None:
+        names = [manager.name for manager in self.manager]
+        if len(set(names)) < len(names):
+            raise ValueError(f"two managers have the same name: {', '.join(names)}")
+
+    @classmethod
+    def load(cls, path: Path) -> "HeadConfig":
+        try:
+            return msgspec.toml.decode(path.read_text(encoding="utf-8-sig"), type=cls)
+        except (OSError, UnicodeDecodeError, msgspec.MsgspecError) as error:
+            raise ConfigError(f"{path}: {error}") from None

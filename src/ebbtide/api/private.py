@@ -1,0 +1,83 @@
+"""The head process of a private cluster, which cannot outlive the process that started it."""
+
+import atexit
+import contextlib
+import os
+import subprocess
+import sys
+
+from ebbtide.api.config import HeadConfig, ManagerConfig
+from ebbtide.client import session
+from ebbtide.client.session import DEFAULT_MAX_PAYLOAD, Session
+from ebbtide.model import messages as m
+from ebbtide.model.launch import python_command
+from ebbtide.wire import addresses, handshake
+
+NODE_TYPE = "local"
+EXIT_TIMEOUT_S = 8.0
+
+_running: set["PrivateHead"] = set()
+
+
+class PrivateHead:
+    def __init__(self, config: HeadConfig) -> None:
+        self.token = handshake.new_token()
+        with addresses.listen("127.0.0.1:0") as listener:
+            self.address = addresses.of(listener)
+            self.process = subprocess.Popen(
+                python_command("ebbtide.api.service", (listener.fileno(), config), sys.executable),
+                env=os.environ | {handshake.TOKEN_VARIABLE: self.token},
+                stdin=subprocess.PIPE,  # Its lifeline: the kernel closes it if we are killed.
+                bufsize=0,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,  # Ctrl-C at a prompt interrupts a wait, not the cluster.
+            )
+        _running.add(self)
+
+    @classmethod
+    def one_node(cls) -> "PrivateHead":
+        return cls(HeadConfig([ManagerConfig(NODE_TYPE, min_nodes=1)], fit_timeout=0))
+
+    def connect(self, max_payload: int = DEFAULT_MAX_PAYLOAD) -> Session:
+        """A first session, once the minimum of nodes has joined."""
+        try:
+            first = Session(self.address, self.token, max_payload)
+            first.ask(None, m.AwaitMinimum).result()
+        except BaseException:
+            self.stop()
+            raise
+        return first
+
+    def stop(self) -> None:
+        if self not in _running:
+            return
+        assert self.process.stdin is not None
+        with contextlib.suppress(OSError, ValueError), self.process.stdin:
+            self.process.stdin.write(b"\n")
+        try:
+            self.process.wait(EXIT_TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+        _running.discard(self)
+
+
+def _stop_all() -> None:
+    try:
+        session.finish_all()
+    finally:
+        for head in list(_running):
+            head.stop()
+
+
+def _after_fork() -> None:
+    """A child's copy of a lifeline would keep the cluster alive after its owner had died."""
+    while _running:
+        process = _running.pop().process
+        assert process.stdin is not None
+        process.stdin.close()
+        process.returncode = 0  # Not this process's child, so there is nothing to wait for.
+
+
+atexit.register(_stop_all)
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,143 @@
+"""The commands and their options. Each imports what it needs, so that all start quickly."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from ebbtide.cli import state
+from ebbtide.model.errors import EbbtideError
+from ebbtide.wire.addresses import DEFAULT_PORT
+
+app = typer.Typer(
+    help="Run and inspect an ebbtide cluster.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+log = logging.getLogger("ebbtide")
+
+DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
+Address = Annotated[
+    str, Option(envvar="EBBTIDE_ADDRESS", metavar="HOST:PORT", help="The head's address.")
+]
+StateDir = Annotated[
+    Path | None,
+    Option(help="The head's folder, with its token. Default: the user's state folder."),
+]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def head(
+    config: Annotated[Path | None, Option(help="A TOML file of node types.")] = None,
+    listen: Annotated[str, Option(metavar="HOST:PORT")] = DEFAULT_ADDRESS,
+    state_dir: StateDir = None,
+) -> None:
+    """Run a head. It writes its token to the file named token in the state folder."""
+    from ebbtide.api import service
+    from ebbtide.api.config import HeadConfig
+    from ebbtide.wire import addresses
+
+    settings = HeadConfig.load(config) if config else HeadConfig()
+    _log_to_terminal()
+    listener = addresses.listen(listen)
+    token = state.ensure_token(state_dir)
+    log.info(
+        "listening on %s; the token is in %s", addresses.of(listener), state.token_file(state_dir)
+    )
+    _finish(service.run(settings, listener, token, lifeline=None))
+
+
+@app.command()
+def node(
+    address: Address = DEFAULT_ADDRESS,
+    cpu: Annotated[float | None, Option(help="Default: all that it may use.")] = None,
+    gpu: float | None = None,
+    memory: Annotated[str | None, Option(help="Such as 16GiB. Enforced if given.")] = None,
+    resource: Annotated[list[str] | None, Option(metavar="NAME=N", help="Repeatable.")] = None,
+    label: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Repeatable.")] = None,
+    type: Annotated[str, Option(help="A name for this kind of node.")] = "manual",
+    listen: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Default: the interface that reaches the head."),
+    ] = None,
+    state_dir: StateDir = None,
+) -> None:
+    """Offer this machine to a head. SIGTERM or Ctrl-C drains it. Reads EBBTIDE_TOKEN."""
+    from ebbtide.model.launch import NodeConfig
+    from ebbtide.model.nodes import TYPE_NAME
+    from ebbtide.model.resources import MEMORY
+    from ebbtide.node import main
+    from ebbtide.node.measure import capacity
+
+    if not re.fullmatch(TYPE_NAME, type):
+        raise typer.BadParameter("use up to 40 of a-z, 0-9 and -", param_hint="--type")
+    total = capacity(cpu, gpu, memory, _pairs(resource, "--resource", float))
+    limit = None if memory is None else total.get(MEMORY)
+    labels = _pairs(label, "--label", str)
+    config = NodeConfig(address, total, type, labels, listen=listen, memory_limit=limit)
+    _log_to_terminal()
+    _finish(main.run(config, state.find_token(state_dir)))
+
+
+@app.command()
+def status(
+    address: Address = DEFAULT_ADDRESS, state_dir: StateDir = None, json: Json = False
+) -> None:
+    """Show the nodes, and what is waiting and why."""
+    from ebbtide.cli import render
+    from ebbtide.model.messages import GetStatus
+    from ebbtide.model.status import Status
+
+    answer = _ask(address, state_dir, Status, GetStatus)
+    (render.as_json if json else render.status)(answer)
+
+
+@app.command()
+def drain(
+    node: Annotated[str, Argument(help="The node's id, as status shows it.")],
+    deadline: Annotated[
+        float | None, Option(min=0, help="Seconds after which running calls are cut off.")
+    ] = None,
+    address: Address = DEFAULT_ADDRESS,
+    state_dir: StateDir = None,
+    json: Json = False,
+) -> None:
+    """Empty a node without losing work, and stop it. Returns when it has left."""
+    from ebbtide.cli import render
+    from ebbtide.model.messages import DrainNode
+    from ebbtide.model.status import DrainReport
+
+    report = _ask(address, state_dir, DrainReport, DrainNode, node, deadline)
+    (render.as_json if json else render.drain)(report)
+
+
+def _ask(address: str, state_dir: Path | None, kind: Any, *question: Any) -> Any:
+    from ebbtide.client.session import Session
+
+    session = Session(address, state.find_token(state_dir), pickles=False)
+    return session.ask(kind, *question).result()
+
+
+def _pairs(texts: list[str] | None, option: str, convert: Any) -> dict[str, Any]:
+    try:
+        return {key: convert(value) for key, value in (text.split("=", 1) for text in texts or ())}
+    except ValueError:
+        raise typer.BadParameter(f"expected NAME=VALUE, not {texts}", param_hint=option) from None
+
+
+def _log_to_terminal() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+
+
+def _finish(ending: Any) -> None:
+    if not ending.planned:
+        raise EbbtideError(f"stopped: {ending.reason}")
+    log.info("stopped: %s", ending.reason)

@@ -1,0 +1,1 @@
+"""The caller's side: queues of calls, futures, and the thread that serves them."""

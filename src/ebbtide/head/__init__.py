@@ -1,0 +1,1 @@
+"""The process that owns the ledger and decides. It is not on the path of a call."""

@@ -1,0 +1,217 @@
+"""The lives of nodes as the head sees them: launch, join, heartbeats, drain and departure.
+
+There is one way out. A node drains, says that it is empty and is dismissed; only then is its
+provider told to stop it, and its record stays until the provider says that it is gone.
+"""
+
+from msgspec import Struct, field
+
+from ebbtide.head.settings import HeadSettings
+from ebbtide.model import messages as m
+from ebbtide.model.machine import NEVER, Close, Command, Peer, Send
+from ebbtide.model.nodes import NodeInfo, NodeState
+from ebbtide.model.status import DrainReport
+from ebbtide.scaling import autoscaler
+from ebbtide.scaling.fleet import Fleet, Member, Pool
+from ebbtide.scheduling.ledger import Account, Lease
+from ebbtide.scheduling.scheduler import Scheduler
+
+# How long to wait for a provider to say how a node died, before telling clients without that.
+POST_MORTEM_S = 0.5
+
+
+class Session(Struct, eq=False):
+    """A connected node."""
+
+    member: Member
+    peer: Peer
+    heard_at: float
+    manager: str | None = None
+    tally: m.Tally = field(default_factory=m.Tally)
+
+
+class Departure(Struct):
+    node: str
+    reason: str
+    report: DrainReport
+    announce_at: float
+    peer: Peer
+
+
+class Membership:
+    def __init__(
+        self, fleet: Fleet, scheduler: Scheduler, settings: HeadSettings, commands: list[Command]
+    ) -> None:
+        self._fleet = fleet
+        self._scheduler = scheduler
+        self._settings = settings
+        self._commands = commands
+        self._recalls: dict[str, set[int]] = {}
+        self._departures: dict[str, Departure] = {}
+        self._manager_peers: dict[str, Peer] = {}
+        self._swept_at = NEVER
+        self.sessions: dict[str, Session] = {}
+        self.failed_launches: list[Pool] = []
+        self.wake_at = NEVER
+
+    def tell(self, node: str, message: m.Message) -> None:
+        self._commands.append(Send(self.sessions[node].peer, message))
+
+    # Nodes
+
+    def join(self, peer: Peer, info: NodeInfo, now: float) -> Session | None:
+        if info.id is None:
+            member = self._fleet.add(info.type, None, "started by hand", now)
+        elif (known := self._fleet.members.get(info.id)) and known.state is NodeState.BOOTING:
+            member = known
+        else:
+            self._dismiss(peer, f"no launch of {info.id} is open", planned=True)
+            return None
+        if member.pool is not None:
+            member.pool.booted(now - member.since)
+        reason = f"booted in {now - member.since:.2f} s" if member.pool else member.reason
+        member.info, member.needed_at = info, now
+        self._fleet.move(member, NodeState.READY, reason, now)
+        self._scheduler.add_node(Account.empty(member.id, info.total, info.labels))
+        session = self.sessions[member.id] = Session(member, peer, now)
+        self.tell(member.id, m.Welcome(member.id, self._settings.heartbeat_s))
+        return session
+
+    def heartbeat(self, session: Session, beat: m.Heartbeat, now: float) -> None:
+        member = session.member
+        session.heard_at, session.manager = now, beat.manager
+        if beat.drain is not None:
+            session.tally = beat.drain
+            self._close(member, "the node was told to leave", now)
+        if beat.leases is not None:
+            held = set(beat.leases)
+            for lease in list(self._scheduler.ledger.accounts[member.id].leases):
+                if lease <= beat.seen and lease not in held:
+                    self._scheduler.release(lease, now)
+                    member.needed_at = now
+        if beat.empty:
+            self._depart(member, "it was drained", now, planned=True)
+
+    def drain(self, member: Member, deadline_s: float | None, reason: str, now: float) -> None:
+        if member.state is NodeState.BOOTING:
+            self._depart(member, reason, now, planned=True)
+        elif member.state is not NodeState.STOPPING:
+            self._close(member, reason, now)
+            self.tell(member.id, m.Drain(deadline_s))
+
+    def lost(self, session: Session, now: float) -> None:
+        self._depart(session.member, "its connection closed", now, planned=False)
+        if session.member.pool is not None:
+            self._departures[session.member.id].announce_at = now + POST_MORTEM_S
+
+    def refused(self, node: str, reason: str, now: float) -> None:
+        member = self._fleet.members.get(node)
+        if member is not None and member.state is NodeState.BOOTING:
+            self._depart(member, reason, now, planned=False)
+
+    def _close(self, member: Member, reason: str, now: float) -> None:
+        if member.state is NodeState.READY:
+            self._fleet.move(member, NodeState.DRAINING, reason, now)
+            self._scheduler.close_node(member.id)
+
+    def _depart(self, member: Member, reason: str, now: float, planned: bool) -> None:
+        session = self.sessions.pop(member.id, None)
+        tally = session.tally if session else m.Tally()
+        seconds = now - member.since if member.state is NodeState.DRAINING else 0.0
+        report = DrainReport(
+            member.id, seconds, tally.handed_back, tally.finished, tally.interrupted + tally.running
+        )
+        peer = session.peer if session else ""
+        self._departures[member.id] = Departure(member.id, reason, report, now, peer)
+        if session is not None:
+            self._dismiss(session.peer, reason, planned)
+            self._scheduler.remove_node(member.id, now)
+        elif not planned and member.pool is not None:
+            member.pool.launch_failed(reason, now)
+            self.failed_launches.append(member.pool)
+        if member.pool is None:
+            self._fleet.remove(member, reason, now)
+        else:
+            self._fleet.move(member, NodeState.STOPPING, reason, now)
+
+    def _dismiss(self, peer: Peer, reason: str, planned: bool) -> None:
+        self._commands += (Send(peer, m.Dismiss(reason, planned)), Close(peer))
+
+    # Managers
+
+    def offer(self, peer: Peer, offer: m.Offer, now: float) -> Pool:
+        pool = self._fleet.pools.get(offer.manager)
+        if pool is None:
+            pool = Pool(offer.manager, offer.type, offer.type.min_nodes, offer.type.max_nodes)
+            self._fleet.pools[offer.manager] = pool
+            self._scheduler.add_type(offer.type)
+        if self._manager_peers.get(offer.manager) != peer:
+            self._manager_peers[offer.manager] = peer
+            pool.reachable = pool.changed = True
+        for node, reason in offer.gone.items():
+            if (member := pool.members.get(node)) is None:
+                continue
+            if member.state is not NodeState.STOPPING:
+                self._depart(member, reason, now, planned=False)
+            elif departure := self._departures.get(node):
+                departure.reason, departure.announce_at = reason, now
+            self._fleet.remove(member, reason, now)
+        return pool
+
+    # Decisions
+
+    def propose(self, leases: list[Lease]) -> None:
+        proposals: dict[str, list[m.Proposal]] = {}
+        for lease in leases:
+            proposal = m.Proposal(lease.id, *lease.request, lease.shape)
+            proposals.setdefault(lease.node, []).append(proposal)
+        for node, batch in proposals.items():
+            self.tell(node, m.Propose(batch))
+        recalls = self._scheduler.recalls
+        for node in sorted(self._recalls.keys() | recalls.keys()):
+            if node in self.sessions and recalls.get(node) != self._recalls.get(node):
+                self.tell(node, m.Recall(sorted(recalls.get(node, ()))))
+        self._recalls = recalls
+
+    def sweep(self, now: float) -> None:
+        """Give up on nodes that are silent, and on launches that are stuck."""
+        interval, timeout = self._settings.heartbeat_s, self._settings.heartbeat_timeout
+        if self._swept_at <= now < self._swept_at + interval:
+            return
+        # If the head itself was paused, the silence may be its own.
+        paused = now - self._swept_at > 2 * interval
+        self._swept_at = now
+        for session in list(self.sessions.values()):
+            if paused:
+                session.heard_at = now
+            elif now - session.heard_at > timeout:
+                self._depart(session.member, f"it was silent for {timeout:g} s", now, planned=False)
+        for pool in self._fleet.pools.values():
+            for member in pool.having(NodeState.BOOTING):
+                if now - member.since > pool.type.boot_timeout:
+                    reason = f"it did not join within {pool.type.boot_timeout:g} s"
+                    self._depart(member, reason, now, planned=False)
+
+    def scale(self, now: float) -> None:
+        plan = autoscaler.plan(self._fleet, self._scheduler, now)
+        for pool, reason in plan.launch:
+            self._fleet.add(pool.type.name, pool, reason, now)
+        for member, reason in plan.remove:
+            self.drain(member, None, reason, now)
+        for pool in self._fleet.pools.values():
+            if pool.changed and pool.reachable:
+                pool.changed = False
+                stop = [member.id for member in pool.having(NodeState.STOPPING)]
+                start = [n.id for n in pool.members.values() if n.state is not NodeState.STOPPING]
+                self._commands.append(
+                    Send(self._manager_peers[pool.manager], m.Orders(start, stop))
+                )
+        self.wake_at = min(
+            now if plan.launch or plan.remove else plan.wake_at,
+            self._swept_at + self._settings.heartbeat_s,
+            *(departure.announce_at for departure in self._departures.values()),
+        )
+
+    def take_departures(self, now: float) -> list[Departure]:
+        due = [gone for gone in self._departures.values() if gone.announce_at <= now]
+        return [self._departures.pop(gone.node) for gone in due]

@@ -1,0 +1,66 @@
+"""Nodes as processes of this machine."""
+
+import asyncio
+import os
+import subprocess
+from collections.abc import Callable
+
+from ebbtide.managers.provider import Launch, Provider
+from ebbtide.model.exits import describe_exit
+
+# A dismissed node exits by itself, after its workers. Only one that is stuck has to be killed.
+EXIT_GRACE_S = 2.0
+
+
+class LocalProvider(Provider):
+    def __init__(self) -> None:
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._exits: dict[str, asyncio.Event] = {}
+        self._changed: Callable[[], None] = lambda: None
+
+    def watch(self, changed: Callable[[], None]) -> None:
+        self._changed = changed
+
+    async def launch(self, launch: Launch) -> None:
+        if launch.node in self._processes:
+            return
+        # The node holds the only writing end, so the end of the pipe is the end of the node.
+        ended, held = os.pipe()
+        try:
+            self._processes[launch.node] = subprocess.Popen(
+                launch.command,
+                env=os.environ | launch.secrets,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[held],
+                start_new_session=True,  # Ctrl-C at a terminal is not meant for nodes.
+            )
+        except OSError:
+            os.close(ended)
+            raise
+        finally:
+            os.close(held)
+        self._exits[launch.node] = asyncio.Event()
+        asyncio.get_running_loop().add_reader(ended, self._reap, launch.node, ended)
+
+    def _reap(self, node: str, ended: int) -> None:
+        asyncio.get_running_loop().remove_reader(ended)
+        os.close(ended)
+        self._processes[node].wait()
+        self._changed()  # First, so that a listing sees how it ended before `stop` forgets.
+        self._exits[node].set()
+
+    async def list(self) -> dict[str, str | None]:
+        return {
+            node: None if process.poll() is None else f"it {describe_exit(process.returncode)}"
+            for node, process in self._processes.items()
+        }
+
+    async def stop(self, node: str) -> None:
+        if node not in self._processes:
+            return
+        try:
+            await asyncio.wait_for(self._exits[node].wait(), EXIT_GRACE_S)
+        except TimeoutError:
+            self._processes[node].kill()
+            await self._exits[node].wait()
+        del self._processes[node], self._exits[node]

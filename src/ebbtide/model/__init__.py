@@ -1,0 +1,1 @@
+"""The vocabulary that every process shares: resources, shapes, messages and errors."""

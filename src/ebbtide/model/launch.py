@@ -1,0 +1,27 @@
+"""All that a node needs to be told when it starts, apart from the token."""
+
+from msgspec import Struct, json
+
+from ebbtide.model.resources import Amounts
+
+
+class NodeConfig(Struct, frozen=True, omit_defaults=True):
+    head: str
+    total: Amounts
+    type: str = "manual"
+    labels: dict[str, str] = {}
+    id: str | None = None
+    manager: str | None = None
+    listen: str | None = None
+    memory_limit: int | None = None  # Enforced on its workers together, if it was declared.
+
+
+def python_command(module: str, argument: object, python: str) -> list[str]:
+    """Runs the module's `main`. `-P` keeps the user's files from shadowing what it imports."""
+    return [
+        python,
+        "-P",
+        "-c",
+        f"from {module} import main; main()",
+        json.encode(argument).decode(),
+    ]

@@ -1,0 +1,347 @@
+"""Every message that crosses a connection.
+
+Control messages state what is true now rather than what has changed, so the next one repairs
+whatever a stale one got wrong. Payloads are bytes that only a client or a worker ever opens.
+"""
+
+from enum import IntEnum
+from typing import Any
+
+from msgspec import Struct
+
+from ebbtide.model.nodes import NodeInfo, NodeType
+from ebbtide.model.shape import Shape
+
+# Raise this with any change to a message or to the meaning of one.
+PROTOCOL = 1
+
+# A larger payload travels apart from its call, in pieces, so that it holds up nothing else.
+INLINE_BYTES = 128 * 1024
+MAX_CALLS_PER_MESSAGE = 1024
+# A chunk of `map` starts no further item after this long, whatever its size.
+CHUNK_CUTOFF_S = 0.04
+UNKNOWN_ITEM = -1
+
+
+class Message(Struct, array_like=True, tag=True, tag_field="_", gc=False):
+    pass
+
+
+class Part(Struct, array_like=True, omit_defaults=True, gc=False):
+    pass
+
+
+# Between a client and the head
+
+
+class Hello(Message):
+    client: str
+
+
+class Welcome(Message):
+    id: str
+    heartbeat_s: float
+    fit_timeout_s: float = 0.0
+
+
+class Want(Part):
+    shape_id: int
+    shape: Shape
+    count: int  # Calls that are runnable or running.
+    age_s: float  # How long the oldest queued one has waited.
+    duration_s: float | None
+
+
+class Demand(Message):
+    wants: list[Want]
+
+
+class Route(Message):
+    """The client has a lease on this node, and should connect to it."""
+
+    node: str
+    address: str
+
+
+class NodeGone(Message):
+    node: str
+    reason: str
+
+
+class Unfit(Message):
+    """The client's shapes that nothing could ever fit, each with the reason."""
+
+    reasons: dict[int, str]
+
+
+class Notice(Message):
+    text: str
+
+
+class Question(Message):
+    id: int
+
+
+class GetStatus(Question):
+    pass
+
+
+class WhyShape(Question):
+    shape_id: int
+
+
+class WhyNode(Question):
+    node: str
+
+
+class DrainNode(Question):
+    node: str
+    deadline_s: float | None
+
+
+class SetLimits(Question):
+    type: str
+    minimum: int
+    maximum: int
+
+
+class AwaitMinimum(Question):
+    """Answered once every node type has its minimum, or a launch has failed."""
+
+
+class Answer(Message):
+    id: int
+    value: Any = None
+    error: str | None = None
+
+
+# Between a node and the head
+
+
+class Join(Message):
+    node: NodeInfo
+
+
+class Tally(Part):
+    """Counts of calls since a node began to drain."""
+
+    handed_back: int = 0
+    finished: int = 0
+    interrupted: int = 0
+    running: int = 0
+
+
+class Heartbeat(Message):
+    """`leases` is None when nothing has changed since the last heartbeat.
+
+    A lease up to `seen` that is absent from `leases` was rejected or has ended.
+    """
+
+    manager: str | None
+    seen: int
+    leases: list[int] | None
+    drain: Tally | None = None
+    empty: bool = False
+
+
+class Proposal(Part):
+    lease: int
+    owner: str
+    shape_id: int
+    shape: Shape
+
+
+class Propose(Message):
+    proposals: list[Proposal]
+
+
+class Recall(Message):
+    """All the leases that the node should end at the next gap between calls."""
+
+    leases: list[int]
+
+
+class Drain(Message):
+    deadline_s: float | None
+
+
+class OwnerGone(Message):
+    owner: str
+
+
+class Dismiss(Message):
+    reason: str
+    planned: bool = False
+
+
+# Between a manager and the head
+
+
+class Offer(Message):
+    manager: str
+    type: NodeType
+    gone: dict[str, str]  # Nodes that the provider no longer holds, each with the reason.
+
+
+class Orders(Message):
+    """Every node of this manager that the head has a record of. Any other is an orphan."""
+
+    start: list[str]
+    stop: list[str]
+
+
+# Between a client and a node
+
+
+class Environment(Part):
+    cwd: str
+    path: list[str]
+    max_payload: int
+
+
+class Attach(Message):
+    client: str
+    environment: Environment
+    round_trip_s: float
+
+
+class Call(Part):
+    id: int
+    function: int  # The key of a value.
+    payload: bytes
+    needs: tuple[int, ...] = ()  # Keys of other values that it refers to.
+    attempt: int = 1
+    timeout_s: float | None = None
+    span: tuple[int, int] | None = None  # For `map`: which items of the payload to run.
+
+    @property
+    def cutoff_s(self) -> float:
+        """The latest that an item may start, counted from the start of the call."""
+        if self.span is None or self.span[1] - self.span[0] == 1:
+            return 0.0
+        return min(CHUNK_CUTOFF_S, (self.timeout_s or 1.0) / 10)
+
+
+class Calls(Message):
+    shape_id: int
+    calls: list[Call]
+
+
+class Cancel(Message):
+    shape_id: int
+    calls: list[int]
+    kill: bool
+
+
+class Value(Message):
+    key: int
+    data: bytes
+
+
+class Piece(Message):
+    """Part of a large value, or of the large result of the call with this id."""
+
+    key: int
+    size: int
+    offset: int
+    data: memoryview
+
+
+class Forget(Message):
+    keys: list[int]
+
+
+class Outcome(IntEnum):
+    RETURNED = 0
+    RAISED = 1  # For a chunk of `map`: at least one item did.
+    CRASHED = 2
+    EVICTED = 3  # Cut off by a planned departure.
+    TIMED_OUT = 4
+    SHORTENED = 5  # A chunk is still running, and will not go past `items`.
+
+
+class Done(Message):
+    """`data` is a pickle, empty if that came in pieces, or the reason in words for a loss.
+
+    For a chunk, `items` is how many ran or, after a loss, how many came before the guilty one
+    (UNKNOWN_ITEM if none was running).
+    """
+
+    id: int
+    outcome: Outcome
+    data: bytes
+    seconds: float = 0.0
+    items: int = 0
+
+
+class Report(Message):
+    """Results, unstarted calls handed back, and how many calls the node now takes at once."""
+
+    shape_id: int
+    done: list[Done]
+    returned: list[int]
+    slots: int
+    window: int
+    duration_s: float | None
+
+
+class Output(Message):
+    stream: int
+    data: bytes
+
+
+class Leaving(Message):
+    """The node has begun to drain, so losing it is no fault of the calls on it."""
+
+
+class Goodbye(Message):
+    """The node has answered every call that it started. Closing the link confirms receipt."""
+
+
+# Between a node, its fork server and its workers
+
+
+class Setup(Message):
+    node: str
+    environment: Environment
+    threads: int
+
+
+class Load(Message):
+    """A value for the worker. Without `data`, it is the file that comes with the message."""
+
+    key: int
+    data: bytes | None
+
+
+class Work(Message):
+    batch: int
+    shape: Shape | None  # None when it is the same as for the last batch.
+    calls: list[Call]
+
+
+class Started(Message):
+    """Sent only for a call with a timeout, once its code is loaded."""
+
+
+class ForkWorker(Message):
+    worker: str
+    cell: int
+
+
+class KillWorker(Message):
+    worker: str
+
+
+class WorkerForked(Message):
+    worker: str
+    pid: int
+
+
+class WorkerEnded(Message):
+    worker: str
+    how: str
+
+
+def all_messages(base: type[Message] = Message) -> list[type[Message]]:
+    return [kind for child in base.__subclasses__() for kind in (child, *all_messages(child))]

@@ -1,0 +1,142 @@
+"""The parent of every worker. It has no threads and no event loop, so forking is safe and quick.
+
+It also outlives a node that is killed, for just long enough to kill that node's workers.
+"""
+
+import contextlib
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from ebbtide.model import messages as m
+from ebbtide.model.exits import describe_exit
+from ebbtide.node.board import Board
+from ebbtide.node.worker import Worker
+from ebbtide.wire.channel import Channel
+from ebbtide.wire.frames import frame
+
+FDS_PER_WORKER = 4  # Its socket, its tickets, its stdout and its stderr.
+
+
+def start(board: Board) -> tuple[int, socket.socket]:
+    """Fork the server. Call this before any thread or event loop exists."""
+    ours, theirs = socket.socketpair()
+    gc.freeze()  # So that collections in workers leave the inherited pages shared.
+    pid = _fork(lambda: _Server(theirs, board).serve())
+    theirs.close()
+    return pid, ours
+
+
+def kill_tree(pid: int) -> None:
+    """A worker leads a process group, which holds the subprocesses that it started."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _fork(child: Callable[[], None]) -> int:
+    sys.stdout.flush()
+    return os.fork() or _be(child)
+
+
+def _be(child: Callable[[], None]) -> NoReturn:
+    code = 1
+    try:
+        child()
+        code = 0
+    except ConnectionError:
+        pass  # The node has gone.
+    except BaseException:
+        traceback.print_exc(file=sys.__stderr__)
+    finally:
+        os._exit(code)
+
+
+def _close_all_but(*keep: int) -> None:
+    edges = [2, *sorted(keep), os.sysconf("SC_OPEN_MAX")]
+    for low, high in zip(edges, edges[1:], strict=False):  # noqa: RUF007
+        os.closerange(low + 1, high)
+
+
+class _Server:
+    def __init__(self, sock: socket.socket, board: Board) -> None:
+        os.setsid()
+        _close_all_but(sock.fileno())
+        self._channel = Channel(sock)
+        self._board = board
+        self._pids: dict[str, int] = {}
+        self._workers: dict[int, str] = {}
+        self._signals, self._wakeup = os.pipe()
+        os.set_blocking(self._wakeup, False)
+        signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It means "drain", and the node does that.
+
+    def serve(self) -> None:
+        sock = self._channel.sock.fileno()
+        try:
+            while True:
+                ready, _, _ = select.select([sock, self._signals], [], [])
+                if self._signals in ready:
+                    os.read(self._signals, 4096)
+                    self._reap()
+                if sock in ready:
+                    if (messages := self._channel.receive()) is None:
+                        return
+                    for message in messages:
+                        self._obey(message)
+        finally:
+            for pid in self._workers:
+                kill_tree(pid)
+            for pid in self._workers:
+                os.waitpid(pid, 0)
+
+    def _obey(self, message: m.ForkWorker | m.KillWorker) -> None:
+        if isinstance(message, m.KillWorker):
+            if message.worker in self._pids:
+                kill_tree(self._pids[message.worker])
+            return
+        fds = [self._channel.fds.popleft() for _ in range(FDS_PER_WORKER)]
+        try:
+            pid = _fork(lambda: self._work(message.cell, *fds))
+        except OSError as error:
+            self._tell(m.WorkerEnded(message.worker, f"could not be started: {error}"))
+        else:
+            with contextlib.suppress(OSError):  # Here too, so that a kill cannot come first.
+                os.setpgid(pid, pid)
+            self._pids[message.worker], self._workers[pid] = pid, message.worker
+            self._tell(m.WorkerForked(message.worker, pid))
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+    def _work(self, cell: int, sock: int, tickets: int, stdout: int, stderr: int) -> None:
+        os.setpgid(0, 0)
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(stdout, 1)
+        os.dup2(stderr, 2)
+        _close_all_but(sock, tickets)
+        for fd in (sock, tickets):
+            os.set_inheritable(fd, False)
+        Worker(socket.socket(fileno=sock), tickets, self._board, cell).serve()
+
+    def _reap(self) -> None:
+        while self._workers:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                return
+            kill_tree(pid)
+            worker = self._workers.pop(pid)
+            del self._pids[worker]
+            self._tell(m.WorkerEnded(worker, describe_exit(os.waitstatus_to_exitcode(status))))
+
+    def _tell(self, message: m.Message) -> None:
+        self._channel.sock.sendall(frame(message))

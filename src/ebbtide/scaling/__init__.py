@@ -1,0 +1,1 @@
+"""Pure decisions on which nodes should exist."""

@@ -1,0 +1,96 @@
+"""The record of every node, from before its launch until its provider says that it is gone."""
+
+import itertools
+from collections import deque
+
+from msgspec import Struct, field
+
+from ebbtide.model.nodes import NodeInfo, NodeState, NodeType
+from ebbtide.model.status import Event
+
+MAX_EVENTS = 1000  # Older ones are dropped.
+FIRST_BACKOFF_S = 1.0
+MAX_BACKOFF_S = 60.0
+# An idle node is kept for this many boots' time, so that a short lull never costs a boot.
+IDLE_BOOTS = 3
+MIN_IDLE_TIMEOUT_S = 0.25
+
+
+class Member(Struct, eq=False):
+    id: str
+    pool: "Pool | None"  # None for a node that was started by hand.
+    state: NodeState
+    since: float  # When it entered its state.
+    needed_at: float  # When it last held a lease or, while booting, was counted on.
+    reason: str  # Why it is in its state.
+    info: NodeInfo | None = None
+
+
+class Pool(Struct, eq=False):
+    """The nodes of one manager."""
+
+    manager: str
+    type: NodeType
+    minimum: int
+    maximum: int
+    members: dict[str, Member] = field(default_factory=dict)
+    reachable: bool = True
+    boot_s: float = 0.0
+    backoff_s: float = 0.0
+    retry_at: float = 0.0
+    error: str | None = None
+    over_since: float | None = None
+    changed: bool = True  # Its manager needs new orders.
+
+    @property
+    def idle_timeout_s(self) -> float:
+        if self.type.idle_timeout is not None:
+            return self.type.idle_timeout
+        return max(MIN_IDLE_TIMEOUT_S, IDLE_BOOTS * self.boot_s)
+
+    def having(self, *states: NodeState) -> list[Member]:
+        return [member for member in self.members.values() if member.state in states]
+
+    def booted(self, seconds: float) -> None:
+        self.boot_s = (self.boot_s + seconds) / 2 if self.boot_s else seconds
+        self.backoff_s, self.retry_at, self.error = 0.0, 0.0, None
+
+    def launch_failed(self, reason: str, now: float) -> None:
+        self.error = reason
+        if now >= self.retry_at:  # Launches that fail together count once.
+            self.backoff_s = min(MAX_BACKOFF_S, 2 * self.backoff_s or FIRST_BACKOFF_S)
+            self.retry_at = now + self.backoff_s
+
+
+class Fleet:
+    def __init__(self, cluster_id: str, now: float) -> None:
+        self.members: dict[str, Member] = {}
+        self.pools: dict[str, Pool] = {}
+        self.events: deque[Event] = deque(maxlen=MAX_EVENTS)
+        self._cluster_id = cluster_id
+        self._numbers = itertools.count(1)
+        self._started_at = now
+
+    def add(self, type_name: str, pool: Pool | None, reason: str, now: float) -> Member:
+        node = f"{type_name}-{self._cluster_id}-{next(self._numbers)}"
+        member = self.members[node] = Member(node, pool, NodeState.BOOTING, now, now, reason)
+        if pool is not None:
+            pool.members[node] = member
+            self.move(member, NodeState.BOOTING, reason, now)
+        return member
+
+    def move(self, member: Member, state: NodeState, reason: str, now: float) -> None:
+        member.state, member.since, member.reason = state, now, reason
+        if member.pool is not None and state in (NodeState.BOOTING, NodeState.STOPPING):
+            member.pool.changed = True
+        self._log(member, state.value, reason, now)
+
+    def remove(self, member: Member, reason: str, now: float) -> None:
+        del self.members[member.id]
+        if member.pool is not None:
+            del member.pool.members[member.id]
+            member.pool.changed = True
+        self._log(member, "gone", reason, now)
+
+    def _log(self, member: Member, action: str, reason: str, now: float) -> None:
+        self.events.append(Event(now - self._started_at, member.id, action, reason))

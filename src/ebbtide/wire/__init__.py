@@ -1,0 +1,1 @@
+"""Frames, the handshake, connections and serialization."""

@@ -1,0 +1,30 @@
+"""A blocking connection, for processes that run no event loop."""
+
+import socket
+from collections import deque
+from typing import Any
+
+from ebbtide.wire.frames import Parser
+
+_READ_BYTES = 64 * 1024
+_FD_BYTES = 4
+_ANCILLARY_BYTES = socket.CMSG_SPACE(16 * _FD_BYTES)
+
+
+class Channel:
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(True)
+        self.sock = sock
+        self.fds: deque[int] = deque()  # Files that came with messages, in their order.
+        self._scratch = memoryview(bytearray(_READ_BYTES))
+        self._parser = Parser()
+
+    def receive(self) -> list[Any] | None:
+        """The messages that one read completes, or None once the peer has gone."""
+        try:
+            size, ancillary, _, _ = self.sock.recvmsg_into((self._scratch,), _ANCILLARY_BYTES)
+        except ConnectionError:
+            return None
+        for _, _, data in ancillary:
+            self.fds.extend(memoryview(data).cast("i"))
+        return self._parser.feed(self._scratch[:size]) if size else None

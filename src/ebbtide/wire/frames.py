@@ -1,0 +1,54 @@
+"""Messages as frames: a four-byte length, then MessagePack. No I/O happens here."""
+
+import struct
+from typing import Any, Union
+
+import msgspec
+
+from ebbtide.model.machine import ProtocolError
+from ebbtide.model.messages import Message, all_messages
+
+# Above the largest batch of inline payloads. Larger values travel in pieces.
+MAX_FRAME_BYTES = 256 * 1024 * 1024
+
+_HEADER = struct.Struct("<I")
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Union[tuple(all_messages())]).decode  # noqa: UP007
+_pack, _unpack_from = _HEADER.pack, _HEADER.unpack_from
+
+
+def frame(message: Message) -> bytes:
+    body = _encode(message)
+    return _pack(len(body)) + body
+
+
+class Parser:
+    """A `Piece` points into the bytes that were fed, so use it before reusing them."""
+
+    def __init__(self) -> None:
+        self._partial = bytearray()
+        self._needed = 0
+
+    def feed(self, data: memoryview) -> list[Any]:
+        if self._partial:
+            self._partial += data
+            if len(self._partial) < self._needed:
+                return []
+            data, self._partial = memoryview(self._partial), bytearray()
+        messages = []
+        start, end = 0, len(data)
+        try:
+            while start < end:
+                body = start + 4
+                stop = body + _unpack_from(data, start)[0] if body <= end else body
+                if stop > end:
+                    if stop - body > MAX_FRAME_BYTES:
+                        raise ProtocolError(f"a frame of {stop - body} bytes is past the limit")
+                    self._partial += data[start:]
+                    self._needed = stop - start
+                    break
+                messages.append(_decode(data[body:stop]))
+                start = stop
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise ProtocolError(f"a malformed frame: {error}") from None
+        return messages

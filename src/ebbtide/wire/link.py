@@ -1,0 +1,187 @@
+"""A connection on an event loop."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from ebbtide.model.machine import ProtocolError
+from ebbtide.model.messages import Message
+from ebbtide.wire.frames import Parser, frame
+
+log = logging.getLogger(__name__)
+
+READ_BYTES = 1024 * 1024
+# Past this much unsent data, whatever feeds the link is paused until it has all gone.
+CONGESTED_BYTES = 4 * 1024 * 1024
+_CLOSE_GRACE_S = 10.0
+
+
+class Link:
+    """Sends at once when it can, and otherwise keeps what piles up, in order.
+
+    Streams of large values go out only when nothing else is waiting, one piece at a time.
+    """
+
+    def __init__(
+        self,
+        sock: socket.socket,
+        scratch: memoryview,
+        on_messages: Callable[[list[Any]], None],
+        on_close: Callable[[], None],
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._sock = sock
+        self._fd = sock.fileno()
+        self._scratch = scratch  # Shared by all the links of a loop.
+        self._on_messages = on_messages
+        self._on_close = on_close
+        self._parser = Parser()
+        self._unsent: deque[tuple[bytes | memoryview, Sequence[int]]] = deque()
+        self._unsent_bytes = 0
+        self._streams: deque[Iterator[Message]] = deque()
+        self._paused_feeders: set[Link] = set()
+        self._writing = False
+        self._writable = True
+        self._open = True
+        sock.setblocking(False)
+        self._loop.add_reader(self._fd, self.read)
+
+    def send(self, message: Message, fds: Sequence[int] = ()) -> None:
+        if not self._writable:
+            return
+        data: bytes | memoryview = frame(message)
+        if not self._unsent:
+            sent = self._write(data, fds)
+            if sent == len(data) or not self._writable:
+                return
+            if sent:
+                data, fds = memoryview(data)[sent:], ()
+        self._unsent.append((data, [os.dup(fd) for fd in fds]))
+        self._unsent_bytes += len(data)
+        self._watch_writes(True)
+
+    def stream(self, messages: Iterator[Message]) -> None:
+        if self._writable:
+            self._streams.append(messages)
+            self._watch_writes(True)
+
+    @property
+    def congested(self) -> bool:
+        return self._unsent_bytes > CONGESTED_BYTES
+
+    def throttle(self, feeder: "Link") -> None:
+        """Stop reading from `feeder` for as long as this link is congested."""
+        if self.congested and feeder._open:
+            self._paused_feeders.add(feeder)
+            self._loop.remove_reader(feeder._fd)
+
+    def read(self) -> bool:
+        """Handle what has arrived. False if there was nothing."""
+        if not self._open:
+            return False
+        try:
+            size = self._sock.recv_into(self._scratch)
+        except BlockingIOError:
+            return False
+        except OSError:
+            size = 0
+        try:
+            if size:
+                if messages := self._parser.feed(self._scratch[:size]):
+                    self._on_messages(messages)
+                return True
+        except ProtocolError as error:
+            log.warning("dropping a connection: %s", error)
+        self.abort()
+        self._on_close()
+        return False
+
+    def close(self) -> None:
+        """Stop reading now, and close once what was sent has been written."""
+        self._streams.clear()
+        if self._open and self._unsent:
+            self._open = False
+            self._loop.remove_reader(self._fd)
+            self._loop.call_later(_CLOSE_GRACE_S, self.abort)
+        else:
+            self.abort()
+
+    def abort(self) -> None:
+        if self._sock.fileno() < 0:
+            return
+        self._open = False
+        self._stop_writing()
+        self._loop.remove_reader(self._fd)
+        with contextlib.suppress(OSError):  # Tells the peer even if a forked child holds a copy.
+            self._sock.shutdown(socket.SHUT_RDWR)
+        self._sock.close()
+
+    def disown(self) -> None:
+        """In a forked child: let go of the socket without disturbing the parent's use of it."""
+        self._sock.close()
+
+    def _write(self, data: bytes | memoryview, fds: Sequence[int]) -> int:
+        try:
+            return socket.send_fds(self._sock, [data], fds) if fds else self._sock.send(data)
+        except BlockingIOError:
+            return 0
+        except OSError:
+            # Reading goes on to the end: the peer's last words may still be unread.
+            self._stop_writing()
+            with contextlib.suppress(OSError):
+                self._sock.shutdown(socket.SHUT_WR)
+            return 0
+
+    def _flush(self) -> None:
+        while self._unsent:
+            data, fds = self._unsent[0]
+            sent = self._write(data, fds)
+            if not sent:
+                return
+            _close_all(fds)
+            self._unsent_bytes -= sent
+            if sent < len(data):
+                self._unsent[0] = (memoryview(data)[sent:], ())
+                return
+            self._unsent.popleft()
+        self._resume_feeders()
+        if not self._open:
+            self.abort()
+        elif not self._streams:
+            self._watch_writes(False)
+        elif (message := next(self._streams[0], None)) is None:
+            self._streams.popleft()
+        else:
+            self.send(message)
+
+    def _stop_writing(self) -> None:
+        self._writable = False
+        self._streams.clear()
+        while self._unsent:
+            _close_all(self._unsent.pop()[1])
+        self._unsent_bytes = 0
+        self._watch_writes(False)
+        self._resume_feeders()
+
+    def _resume_feeders(self) -> None:
+        while self._paused_feeders:
+            feeder = self._paused_feeders.pop()
+            if feeder._open:
+                self._loop.add_reader(feeder._fd, feeder.read)
+
+    def _watch_writes(self, wanted: bool) -> None:
+        if wanted and not self._writing:
+            self._loop.add_writer(self._fd, self._flush)
+        elif self._writing and not wanted:
+            self._loop.remove_writer(self._fd)
+        self._writing = wanted
+
+
+def _close_all(fds: Sequence[int]) -> None:
+    for fd in fds:
+        os.close(fd)

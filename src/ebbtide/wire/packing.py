@@ -1,0 +1,154 @@
+"""Python objects as bytes.
+
+A small value is a plain pickle. A large one is a header, the pickle, and then each large buffer
+on its own, aligned, so that arrays can be read where they lie without a copy.
+"""
+
+import functools
+import hashlib
+import pickle
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import cloudpickle
+
+from ebbtide.model import resources
+from ebbtide.model.errors import PayloadTooLarge
+from ebbtide.model.messages import INLINE_BYTES, Piece
+
+PROTOCOL = 5
+PIECE_BYTES = 512 * 1024
+# These refer to no class or function, so plain pickle, which is much faster, is right for them.
+SCALARS = frozenset({int, float, bool, type(None)})
+CACHED_FUNCTION = type(functools.cache(len))
+
+_PICKLE_MARK = pickle.PROTO[0]
+_ALIGNMENT = 64
+_SEPARATE_BYTES = 16 * 1024
+_REUSE_BYTES = 4096  # A pickler's memo never shrinks, and clearing a large one is slow.
+
+Chunk = bytes | memoryview
+# Says how to pickle an object, as `reducer_override` does, and may note something in the list.
+Reducer = Callable[[Any, list[Any]], Any]
+
+
+class Parts:
+    """A large value that still points into the object that it was packed from."""
+
+    def __init__(self, stream: list[Chunk], buffers: list[memoryview]) -> None:
+        sections: list[list[Chunk]] = [stream, *([buffer] for buffer in buffers)]
+        sizes = [sum(map(len, section)) for section in sections]
+        header = struct.pack(f"<BQ{len(sizes)}Q", 0, len(sizes), *sizes)
+        self.chunks: list[Chunk] = [header]
+        self.size = len(header)
+        for size, chunks in zip(sizes, sections, strict=True):
+            padding = -self.size % _ALIGNMENT
+            self.chunks += (bytes(padding), *chunks)
+            self.size += padding + size
+
+    def check(self, what: str, limit: int) -> None:
+        if self.size > limit:
+            raise PayloadTooLarge(
+                f"{what} takes {self.size:,} bytes ({resources.format_size(self.size)}), and the "
+                f"limit is {limit:,}; raise it with Client(max_payload=...)"
+            )
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, reducer: Reducer) -> None:
+        self.stream: list[Any] = []
+        self.buffers: list[memoryview] = []
+        self.notes: list[Any] = []
+        self._reducer = reducer
+        super().__init__(_Sink(self.stream), PROTOCOL, _separator(self.buffers))
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = self._reducer(obj, self.notes)
+        if reduced is not NotImplemented:
+            return reduced
+        if type(obj) is CACHED_FUNCTION and _is_local(obj):  # Pickled by name, if left alone.
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        return super().reducer_override(obj)
+
+
+def _is_local(obj: Any) -> bool:
+    return bool(obj.__module__ == "__main__" or "<locals>" in obj.__qualname__)
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+class _Sink:
+    def __init__(self, stream: list[Any]) -> None:
+        self.write = stream.append
+
+
+def _separator(buffers: list[memoryview]) -> Callable[[pickle.PickleBuffer], bool]:
+    def in_band(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if len(raw) >= _SEPARATE_BYTES:
+            buffers.append(raw)
+        return len(raw) < _SEPARATE_BYTES
+
+    return in_band
+
+
+class Packer:
+    """Safe from many threads, and from within itself."""
+
+    def __init__(self, reducer: Reducer) -> None:
+        self._reducer = reducer
+        self._idle: list[_Pickler] = []
+
+    def pack(self, obj: Any) -> tuple[bytes | Parts, list[Any]]:
+        """The packed object, and what the reducer noted. Bytes are at most INLINE_BYTES long."""
+        try:
+            pickler = self._idle.pop()
+        except IndexError:
+            pickler = _Pickler(self._reducer)
+        pickler.dump(obj)
+        stream, notes = pickler.stream, pickler.notes
+        if len(stream) == 1 and not pickler.buffers and len(data := stream[0]) <= _REUSE_BYTES:
+            stream.clear()
+            pickler.notes = []
+            pickler.globals_ref.clear()
+            pickler.clear_memo()
+            self._idle.append(pickler)
+            return data, notes
+        chunks = [memoryview(chunk).cast("B") for chunk in stream]
+        parts = Parts(list(chunks), pickler.buffers)
+        if parts.size > INLINE_BYTES:
+            return parts, notes
+        return b"".join(parts.chunks if pickler.buffers else chunks), notes
+
+
+def digest(packed: bytes | Parts) -> bytes:
+    total = hashlib.sha256()
+    for chunk in packed.chunks if isinstance(packed, Parts) else (packed,):
+        total.update(chunk)
+    return total.digest()
+
+
+def unpack(data: Any) -> Any:
+    """Arrays share memory with `data`, unless that is `bytes`, which could not be written to."""
+    if data[0] == _PICKLE_MARK:
+        return pickle.loads(data)
+    view = memoryview(bytearray(data) if type(data) is bytes else data)
+    (count,) = struct.unpack_from("<Q", view, 1)
+    offset, sections = 9 + 8 * count, []
+    for size in struct.unpack_from(f"<{count}Q", view, 9):
+        offset += -offset % _ALIGNMENT
+        sections.append(view[offset : offset + size])
+        offset += size
+    return pickle.loads(sections[0], buffers=sections[1:])
+
+
+def pieces(key: int, chunks: list[Chunk]) -> Iterator[Piece]:
+    size, offset = sum(map(len, chunks)), 0
+    for chunk in chunks:
+        for start in range(0, len(chunk), PIECE_BYTES):
+            data = memoryview(chunk)[start : start + PIECE_BYTES]
+            yield Piece(key, size, offset, data)
+            offset += len(data)

@@ -1,0 +1,139 @@
+"""Runs a state machine on an event loop: connections, the clock and the common commands."""
+
+import asyncio
+import itertools
+import logging
+import mmap
+import socket
+import time
+from collections.abc import Coroutine
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from ebbtide.model.machine import NEVER, Close, Command, Exit, Machine, Peer, Send
+from ebbtide.wire import handshake
+from ebbtide.wire.link import READ_BYTES, Link
+
+log = logging.getLogger(__name__)
+M = TypeVar("M", bound=Machine)
+
+_ACCEPT_RETRY_S = 0.1
+_TIMER_RESOLUTION_S = 0.001
+
+
+class Shell(Generic[M]):
+    now = staticmethod(time.monotonic)
+
+    def __init__(self, machine: M) -> None:
+        self.machine = machine
+        self.loop = asyncio.get_running_loop()
+        self.links: dict[Peer, Link] = {}
+        self.exited: asyncio.Future[Exit] = self.loop.create_future()
+        self.scratch = memoryview(mmap.mmap(-1, READ_BYTES, flags=mmap.MAP_PRIVATE))
+        self._peer_numbers = itertools.count()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_at = NEVER
+
+    def attach(self, sock: socket.socket, peer: Peer | None = None) -> Link:
+        if peer is None:
+            peer = next(self._peer_numbers)
+        self.links[peer] = Link(
+            sock, self.scratch, partial(self.received, peer), partial(self.closed, peer)
+        )
+        return self.links[peer]
+
+    def received(self, peer: Peer, messages: list[Any]) -> None:
+        self.machine.receive(peer, messages, self.now())
+        self.step()
+
+    def closed(self, peer: Peer) -> None:
+        self.links.pop(peer, None)
+        self.machine.disconnected(peer, self.now())
+        self.step()
+
+    def step(self) -> None:
+        """Let the machine decide, and carry out what it says."""
+        if self.exited.done():
+            return
+        now = self.now()
+        for command in self.machine.advance(now):
+            if type(command) is Send:
+                if link := self.links.get(command.peer):
+                    link.send(command.message)
+            else:
+                self.perform(command)
+        wake_at = self.machine.wake_at
+        if wake_at <= now:
+            self.loop.call_soon(self.step)
+        elif wake_at < self._timer_at:  # Waking early is harmless, so a timer is never put off.
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer_at = wake_at
+            self._timer = self.loop.call_later(wake_at - now + _TIMER_RESOLUTION_S, self._wake)
+
+    def _wake(self) -> None:
+        self._timer, self._timer_at = None, NEVER
+        self.step()
+
+    def perform(self, command: Command) -> None:
+        match command:
+            case Close(peer):
+                if link := self.links.pop(peer, None):
+                    link.close()
+            case Exit():
+                if not self.exited.done():
+                    self.exited.set_result(command)
+            case _:
+                raise NotImplementedError(command)
+
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self.loop.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._finished)
+        return task
+
+    def _finished(self, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        if not task.cancelled():
+            task.result()  # Raises into the loop's exception handler.
+
+    def stop_on_errors(self) -> None:
+        """A broken invariant ends the process's loop, rather than leave its peers hanging."""
+
+        def stop(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+            loop.default_exception_handler(context)
+            if "exception" in context:
+                self.perform(Exit(f"an internal error: {context['exception']!r}", planned=False))
+
+        self.loop.set_exception_handler(stop)
+
+    async def serve(self, listener: socket.socket, token: str) -> None:
+        listener.setblocking(False)
+        with listener:
+            while True:
+                try:
+                    sock, _ = await self.loop.sock_accept(listener)
+                except OSError as error:  # Out of file descriptors, most likely.
+                    log.warning("cannot accept a connection: %s", error)
+                    await asyncio.sleep(_ACCEPT_RETRY_S)
+                else:
+                    self.spawn(self._admit(sock, token))
+
+    async def _admit(self, sock: socket.socket, token: str) -> None:
+        admitted = False
+        try:
+            admitted = await handshake.accept(sock, token, self.refused)
+        finally:
+            self.attach(sock) if admitted else sock.close()
+
+    def refused(self, node: str, reason: str) -> None:
+        log.warning("refused a connection: %s", reason)
+
+    async def close(self) -> None:
+        self.perform(Exit("it was closed", planned=True))
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        while self.links:
+            self.links.popitem()[1].abort()

@@ -1,5 +1,7 @@
 """The executor that users call."""
 
+from __future__ import annotations
+
 import concurrent.futures
 import copy
 import operator
@@ -8,18 +10,21 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
-from typing import Any, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
+from ebbtide.api.private import PrivateHead
 from ebbtide.client.future import Future
-from ebbtide.client.mapping import Mapping
-from ebbtide.client.session import DEFAULT_MAX_PAYLOAD, Session
 from ebbtide.model import messages as m
 from ebbtide.model.errors import AuthError
 from ebbtide.model.nodes import NodeState
-from ebbtide.model.options import Options, terms_of
+from ebbtide.model.options import DEFAULT_MAX_PAYLOAD, Options, terms_of
 from ebbtide.model.resources import checked_count, checked_number, parse_size
 from ebbtide.model.status import DrainReport, Node, Status
-from ebbtide.wire import addresses, handshake
+from ebbtide.wire import addresses, tokens
+
+if TYPE_CHECKING:
+    from ebbtide.client.mapping import Mapping
+    from ebbtide.client.session import Session
 
 T = TypeVar("T")
 
@@ -44,11 +49,8 @@ class Client(concurrent.futures.Executor):
                 f"max_payload must be at least {m.INLINE_BYTES:,} bytes, not {limit:,}"
             )
         if address is None:
-            address = os.environ.get(handshake.ADDRESS_VARIABLE) or None
-        if address is None:
-            self._session = _private_session(limit)
-        else:
-            self._session = Session(address, credentials(address, token), limit)
+            address = os.environ.get(tokens.ADDRESS_VARIABLE) or None
+        self._session = _connect(address, token, limit)
         self._options: Options = {}
         self._terms = terms_of({})
         self._root: Client | None = None  # What a view keeps alive.
@@ -87,7 +89,7 @@ class Client(concurrent.futures.Executor):
         for name, size in (("chunksize", chunksize), ("buffersize", buffersize)):
             if size is not None:
                 checked_count(size, name, least=1)
-        mapping = Mapping(self._session, self._terms, fn, iterables, chunksize, buffersize)
+        mapping = self._session.mapping(self._terms, fn, iterables, chunksize, buffersize)
         results = mapping.results(deadline, return_exceptions)
         if progress:
             results = _with_bar(mapping, results, iterables, progress)
@@ -149,24 +151,22 @@ class Client(concurrent.futures.Executor):
         return future
 
 
-def credentials(address: str, token: str | None) -> str:
+def _connect(address: str | None, token: str | None, max_payload: int) -> Session:
+    if address is None:
+        head = PrivateHead.one_node()
+        session = head.connect(max_payload)
+        session.when_closed.append(head.stop)
+        return session
+    from ebbtide.client.session import Session
+
     addresses.split(address)
-    token = token or os.environ.get(handshake.TOKEN_VARIABLE)
+    token = token or os.environ.get(tokens.TOKEN_VARIABLE)
     if not token:
         raise AuthError(
-            f"the cluster at {address} needs its token: set {handshake.TOKEN_VARIABLE} to the "
+            f"the cluster at {address} needs its token: set {tokens.TOKEN_VARIABLE} to the "
             "contents of the file named token in the head's state folder"
         )
-    return token
-
-
-def _private_session(max_payload: int) -> Session:
-    from ebbtide.api.private import PrivateHead
-
-    head = PrivateHead.one_node()
-    session = head.connect(max_payload)
-    session.when_closed.append(head.stop)
-    return session
+    return Session(address, token, max_payload)
 
 
 def _node_id(node: Node | str) -> str:

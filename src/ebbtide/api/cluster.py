@@ -2,16 +2,18 @@
 
 import weakref
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from ebbtide.api.client import Client
 from ebbtide.api.config import HeadConfig, ManagerConfig
 from ebbtide.api.private import NODE_TYPE, PrivateHead
-from ebbtide.client.session import Session
 from ebbtide.head.settings import HeadSettings
 from ebbtide.model import messages as m
 from ebbtide.model.nodes import check_limits
 from ebbtide.model.resources import checked_count, checked_labels, checked_number, parse_size
+
+if TYPE_CHECKING:
+    from ebbtide.client.session import Session
 
 
 class LocalCluster:

@@ -5,13 +5,16 @@ import contextlib
 import os
 import subprocess
 import sys
+from typing import TYPE_CHECKING
 
 from ebbtide.api.config import HeadConfig, ManagerConfig
-from ebbtide.client import session
-from ebbtide.client.session import DEFAULT_MAX_PAYLOAD, Session
 from ebbtide.model import messages as m
 from ebbtide.model.launch import python_command
-from ebbtide.wire import addresses, handshake
+from ebbtide.model.options import DEFAULT_MAX_PAYLOAD
+from ebbtide.wire import addresses, tokens
+
+if TYPE_CHECKING:
+    from ebbtide.client.session import Session
 
 NODE_TYPE = "local"
 EXIT_TIMEOUT_S = 8.0
@@ -21,12 +24,12 @@ _running: set["PrivateHead"] = set()
 
 class PrivateHead:
     def __init__(self, config: HeadConfig) -> None:
-        self.token = handshake.new_token()
+        self.token = tokens.new_token()
         with addresses.listen("127.0.0.1:0") as listener:
             self.address = addresses.of(listener)
             self.process = subprocess.Popen(
                 python_command("ebbtide.api.service", (listener.fileno(), config), sys.executable),
-                env=os.environ | {handshake.TOKEN_VARIABLE: self.token},
+                env=os.environ | {tokens.TOKEN_VARIABLE: self.token},
                 stdin=subprocess.PIPE,  # Its lifeline: the kernel closes it if we are killed.
                 bufsize=0,
                 pass_fds=[listener.fileno()],
@@ -38,8 +41,10 @@ class PrivateHead:
     def one_node(cls) -> "PrivateHead":
         return cls(HeadConfig([ManagerConfig(NODE_TYPE, min_nodes=1)], fit_timeout=0))
 
-    def connect(self, max_payload: int = DEFAULT_MAX_PAYLOAD) -> Session:
+    def connect(self, max_payload: int = DEFAULT_MAX_PAYLOAD) -> "Session":
         """A first session, once the minimum of nodes has joined."""
+        from ebbtide.client.session import Session  # Loads while the head's process does.
+
         try:
             first = Session(self.address, self.token, max_payload)
             first.ask(None, m.AwaitMinimum).result()
@@ -63,8 +68,10 @@ class PrivateHead:
 
 
 def _stop_all() -> None:
+    from ebbtide.client.session import finish_all
+
     try:
-        session.finish_all()
+        finish_all()
     finally:
         for head in list(_running):
             head.stop()

@@ -21,7 +21,7 @@ from ebbtide.managers.shell import ManagerShell
 from ebbtide.model.launch import NodeConfig, python_command
 from ebbtide.model.machine import HEAD, Exit
 from ebbtide.model.resources import MEMORY
-from ebbtide.wire import addresses, handshake
+from ebbtide.wire import addresses, tokens
 from ebbtide.wire.limits import raise_file_limit
 
 STOP_TIMEOUT_S = 6.0  # For providers to confirm that their nodes have gone.
@@ -43,7 +43,7 @@ async def _serve(
     def stop() -> None:
         if lifeline is not None:
             loop.remove_reader(lifeline)
-        head.perform(Exit("it was told to stop", planned=True))
+        head.exit(Exit("it was told to stop", planned=True))
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stop)
@@ -89,7 +89,7 @@ def _recipe(config: ManagerConfig, address: str, token: str) -> Callable[[str], 
 
     def launch(node_id: str) -> Launch:
         command = python_command("ebbtide.node.main", node(id=node_id), config.python)
-        return Launch(node_id, command, {handshake.TOKEN_VARIABLE: token})
+        return Launch(node_id, command, {tokens.TOKEN_VARIABLE: token})
 
     return launch
 
@@ -97,7 +97,7 @@ def _recipe(config: ManagerConfig, address: str, token: str) -> Callable[[str], 
 def main() -> None:
     """The head of a private cluster: it ends when its standard input does."""
     listener, config = msgspec.json.decode(sys.argv.pop(), type=tuple[int, HeadConfig])
-    token = os.environ.pop(handshake.TOKEN_VARIABLE)
+    token = os.environ.pop(tokens.TOKEN_VARIABLE)
     sock = socket.socket(fileno=listener)
     sock.set_inheritable(False)
     os._exit(0 if run(config, sock, token, lifeline=0).planned else 1)

@@ -6,7 +6,7 @@ from pathlib import Path
 import platformdirs
 
 from ebbtide.model.errors import AuthError
-from ebbtide.wire.handshake import TOKEN_VARIABLE, new_token
+from ebbtide.wire.tokens import TOKEN_VARIABLE, new_token
 
 
 def token_file(state_dir: Path | None) -> Path:

@@ -14,6 +14,9 @@ from concurrent.futures._base import CANCELLED_AND_NOTIFIED as CANCELLED
 from concurrent.futures._base import FINISHED, PENDING, RUNNING
 from typing import Any, Protocol, TypeVar
 
+from ebbtide.client.tasks import Task
+from ebbtide.model.messages import Call
+
 T = TypeVar("T")
 Hook = Callable[[], object]
 
@@ -140,16 +143,25 @@ class Future(concurrent.futures.Future[T]):
         raise TypeError("a future can be an argument of a call, but cannot be pickled otherwise")
 
 
-def mark(handles: list[Any], old: str, new: str) -> bool:
-    """Move futures between pending and running. False if one of them has been cancelled."""
-    alive = True
+def start(tasks: list[Task]) -> list[Call]:
+    """Mark futures as running. A call whose future has just been cancelled is left out."""
+    calls = []
     with Future._condition:
-        for handle in handles:
-            if handle._state is old:
-                handle._state = new
-            elif handle._state is CANCELLED:
-                alive = False
-    return alive
+        for task in tasks:
+            handle = task.handle
+            if handle._state is PENDING:
+                handle._state = RUNNING
+            if handle._state is not CANCELLED:
+                calls.append(task.call)
+    return calls
+
+
+def unstart(tasks: list[Task]) -> None:
+    """These calls came back unstarted, so they can be cancelled again."""
+    with Future._condition:
+        for task in tasks:
+            if task.handle._state is RUNNING and task.call.attempt == 1:
+                task.handle._state = PENDING
 
 
 def _renew_lock() -> None:

@@ -30,6 +30,7 @@ from ebbtide.model.shape import Shape
 
 # Demand that does not need the head to act at once is stated after this long.
 RESTATE_AFTER_S = 0.02
+BRIEF_S = 0.0001
 FIRST_REDIAL_S = 0.1
 MAX_REDIAL_S = 5.0
 WARN_AFTER_DIALS = 4
@@ -397,7 +398,8 @@ class ClientMachine(Machine):
                     if value.key not in route.known:
                         route.known.add(value.key)
                         self.commands.append(Transfer(route.id, value))
-        self.commands.append(Submit(route.id, queue.id, batch))
+        brief = queue.sent == 1 and (queue.duration_s or NEVER) < BRIEF_S
+        self.commands.append(Submit(route.id, queue.id, batch, brief))
 
     def _state_demand(self, now: float) -> None:
         wants, was_wanted = [], False

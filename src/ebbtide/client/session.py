@@ -23,16 +23,16 @@ from ebbtide.client import inputs
 from ebbtide.client.callbacks import Callbacks
 from ebbtide.client.future import Future, Hook
 from ebbtide.client.machine import ClientMachine
+from ebbtide.client.mapping import Mapping
 from ebbtide.client.shell import ClientShell
 from ebbtide.client.tasks import Task
 from ebbtide.client.values import Input, Values
 from ebbtide.model import messages as m
 from ebbtide.model.errors import ClusterUnavailable, EbbtideError
 from ebbtide.model.machine import HEAD, Exit
-from ebbtide.model.options import Terms
+from ebbtide.model.options import DEFAULT_MAX_PAYLOAD, Terms
 from ebbtide.wire import handshake
 
-DEFAULT_MAX_PAYLOAD = 8 * 1024**3
 Action = Callable[[], object]
 
 _live: set["Session"] = set()
@@ -88,6 +88,9 @@ class Session:
         future.task = task = Task(call, terms, future, function)
         self.enqueue(task, notes)
         return future
+
+    def mapping(self, *details: Any) -> Mapping:
+        return Mapping(self, *details)
 
     def enqueue(self, task: Task, notes: list[Any] | None) -> None:
         if self._refusal is not None:
@@ -301,7 +304,7 @@ class Session:
             self._close()
 
     def _close(self) -> None:
-        self._shell.perform(Exit("it was shut down", planned=True))
+        self._shell.exit(Exit("it was shut down", planned=True))
 
     def _disown(self) -> None:
         """In a forked child, which has the sockets but not the thread."""

@@ -3,40 +3,53 @@
 import contextlib
 import logging
 import mmap
+import os
 import sys
 import warnings
-from collections.abc import Callable
-from concurrent.futures._base import FINISHED, PENDING, RUNNING
+from concurrent.futures._base import FINISHED
 from typing import Any
 
 import msgspec
 
 from ebbtide.client import inputs
-from ebbtide.client.future import Future, mark
+from ebbtide.client.future import Future, start, unstart
 from ebbtide.client.machine import ClientMachine
-from ebbtide.client.tasks import Dial, Fail, Release, Requeued, Settle, Submit, Task, Transfer, Warn
+from ebbtide.client.tasks import Dial, Fail, Release, Requeued, Settle, Submit, Transfer, Warn
 from ebbtide.client.values import Values
 from ebbtide.model import messages as m
 from ebbtide.model.errors import EbbtideError, SchedulingWarning
-from ebbtide.model.machine import HEAD, Command, Peer
+from ebbtide.model.machine import HEAD, Close, Peer
 from ebbtide.wire import addresses, handshake
+from ebbtide.wire.link import Link
 from ebbtide.wire.packing import pieces, unpack
 from ebbtide.wire.shell import Shell
 
 log = logging.getLogger(__name__)
 
+POLL_S = 0.00025
+_SKIP_AFTER_MISS = 16  # So that polling costs next to nothing where replies come later.
 _MAP_ABOVE_BYTES = 4 * 1024 * 1024  # A mapping needs no clearing first, unlike a bytearray.
 
 
 class ClientShell(Shell[ClientMachine]):
     def __init__(self, machine: ClientMachine, values: Values, address: str, token: str) -> None:
         super().__init__(machine)
-        self.after_step: Callable[[], None] | None = None
         self.questions: dict[int, tuple[Future[Any], Any]] = {}
         self._values = values
         self._address = address
         self._token = token
+        self._polls_to_skip = 0
         self._arriving: dict[Peer, dict[int, bytearray | mmap.mmap]] = {}
+        self.effects |= {
+            Submit: self._submit,
+            Settle: self._settle,
+            Transfer: self._transfer,
+            Release: self._release,
+            Requeued: lambda command: unstart(command.tasks),
+            Fail: lambda command: inputs.fail(command.task, command.error),
+            Dial: lambda command: self.spawn(self._dial(command)),
+            Warn: lambda command: _warn(command.text),
+        }
 
     def ask(self, question: m.Question, future: Future[Any], kind: Any) -> None:
         self.step()  # The head should know the demand that the question is about.
@@ -44,66 +57,70 @@ class ClientShell(Shell[ClientMachine]):
         if link := self.links.get(HEAD):
             link.send(question)
 
-    def step(self) -> None:
-        super().step()
-        if self.after_step is not None:
-            self.after_step()
-
     def received(self, peer: Peer, messages: list[Any]) -> None:
         for message in messages:
-            match message:
-                case m.Report():
-                    if arriving := self._arriving.get(peer):
-                        for done in message.done:
-                            if done.outcome is not m.Outcome.SHORTENED:
-                                large = arriving.pop(done.id, b"")
-                                done.data = done.data or large  # type: ignore[assignment]
-                case m.Piece(key, size, offset, data):
-                    arriving = self._arriving.setdefault(peer, {})
-                    if not offset:
-                        arriving[key] = _allocate(size)
-                    arriving[key][offset : offset + len(data)] = data
-                case m.Output(stream, text):
-                    _print(stream, text)
-                case m.Answer(number, value, error):
-                    future, kind = self.questions.pop(number)
-                    if error is None:
-                        future.settle(FINISHED, msgspec.convert(value, kind), None)
-                    else:
-                        future.fail(EbbtideError(error))
-        super().received(peer, messages)
+            if type(message) is not m.Report or self._arriving.get(peer):
+                self._inspect(peer, message)
+        self.machine.receive(peer, messages, self.now())
+        self.step()
 
-    def perform(self, command: Command) -> None:
-        match command:
-            case Settle(tasks, results):
-                self._settle(tasks, results)
-            case Submit(node, shape_id, tasks):
-                if not mark([task.handle for task in tasks], PENDING, RUNNING):
-                    tasks = [t for t in tasks if t.job is not None or not t.handle.cancelled()]
-                if link := self.links.get(node):
-                    link.send(m.Calls(shape_id, [task.call for task in tasks]))
-            case Transfer(node, blob):
-                if (link := self.links.get(node)) and len(blob.data) > m.INLINE_BYTES:
-                    link.stream(pieces(blob.key, [blob.data]))
-                elif link:
-                    link.send(m.Value(blob.key, blob.data))
-            case Release(node, keys):
-                if link := self.links.get(node):  # Behind any of them that is still on its way.
-                    link.stream(iter([m.Forget(keys)]))
-            case Requeued(tasks):
-                mark([t.handle for t in tasks if t.call.attempt == 1], RUNNING, PENDING)
-            case Fail(task, error):
-                inputs.fail(task, error)
-            case Dial(node, address):
-                self.spawn(self._dial(node, addresses.reachable(address, via=self._address)))
-            case Warn(text):
-                _warn(text)
-            case _:
-                self._arriving.pop(getattr(command, "peer", ""), None)
-                super().perform(command)
+    def _inspect(self, peer: Peer, message: m.Message) -> None:
+        """Deal with what is not for the machine: large results, output and answers."""
+        match message:
+            case m.Report():
+                for done in message.done:
+                    if done.outcome is not m.Outcome.SHORTENED:
+                        large = self._arriving[peer].pop(done.id, b"")
+                        done.data = done.data or large  # type: ignore[assignment]
+            case m.Piece(key, size, offset, data):
+                arriving = self._arriving.setdefault(peer, {})
+                if not offset:
+                    arriving[key] = _allocate(size)
+                arriving[key][offset : offset + len(data)] = data
+            case m.Output(stream, text):
+                _print(stream, text)
+            case m.Answer(number, value, error):
+                future, kind = self.questions.pop(number)
+                if error is None:
+                    future.settle(FINISHED, msgspec.convert(value, kind), None)
+                else:
+                    future.fail(EbbtideError(error))
 
-    def _settle(self, tasks: list[Task], results: list[m.Done]) -> None:
-        for task, done in zip(tasks, results, strict=True):
+    def hang_up(self, command: Close) -> None:
+        self._arriving.pop(command.peer, None)
+        super().hang_up(command)
+
+    def _submit(self, command: Submit) -> None:
+        if link := self.links.get(command.node):
+            link.send(m.Calls(command.shape_id, start(command.tasks)))
+            if command.brief:
+                self.loop.call_soon(self._await_reply, link)
+
+    def _await_reply(self, link: Link) -> None:
+        """Poll for a moment. A CPU that goes idle takes longer to wake than a brief call runs."""
+        if self._polls_to_skip:
+            self._polls_to_skip -= 1
+            return
+        until = self.now() + POLL_S
+        while not link.read():
+            if self.now() > until:
+                self._polls_to_skip = _SKIP_AFTER_MISS
+                return
+            os.sched_yield()
+
+    def _transfer(self, command: Transfer) -> None:
+        link, blob = self.links.get(command.node), command.value
+        if link is not None and len(blob.data) > m.INLINE_BYTES:
+            link.stream(pieces(blob.key, [blob.data]))
+        elif link is not None:
+            link.send(m.Value(blob.key, blob.data))
+
+    def _release(self, command: Release) -> None:
+        if link := self.links.get(command.node):  # Behind any that is still on its way there.
+            link.stream(iter([m.Forget(command.keys)]))
+
+    def _settle(self, command: Settle) -> None:
+        for task, done in zip(command.tasks, command.results, strict=True):
             handle = task.handle
             try:
                 value = unpack(done.data)
@@ -121,8 +138,9 @@ class ClientShell(Shell[ClientMachine]):
                         self._values.fill(handle.blob, value)
                 handle.settle(FINISHED, value, None)
 
-    async def _dial(self, node: str, address: str) -> None:
-        started = self.now()
+    async def _dial(self, command: Dial) -> None:
+        node, started = command.node, self.now()
+        address = addresses.reachable(command.address, via=self._address)
         try:
             sock = await handshake.dial(address, self._token)
         except EbbtideError as error:

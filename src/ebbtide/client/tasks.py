@@ -123,6 +123,7 @@ class Submit(Command):
     node: str
     shape_id: int
     tasks: list[Task]
+    brief: bool  # It is the only call in flight, and should be answered within microseconds.
 
 
 class Settle(Command):

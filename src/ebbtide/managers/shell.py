@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable
 
 from ebbtide.managers.machine import LaunchNode, ListNodes, ManagerMachine, StopNode
 from ebbtide.managers.provider import Launch, Provider
-from ebbtide.model.machine import Command
 from ebbtide.model.nodes import NodeType
 from ebbtide.wire.shell import Shell
 
@@ -20,18 +19,19 @@ class ManagerShell(Shell[ManagerMachine]):
         self._provider = provider
         self._recipe = recipe
         provider.watch(self._hinted)
+        self.effects |= {
+            LaunchNode: self._launch,
+            StopNode: self._stop,
+            ListNodes: lambda _: self.spawn(self._list()),
+        }
 
-    def perform(self, command: Command) -> None:
-        match command:
-            case LaunchNode(node):
-                launch = self._provider.launch(self._recipe(node))
-                self.spawn(self._call(node, launch, self.machine.launched))
-            case StopNode(node):
-                self.spawn(self._call(node, self._provider.stop(node), self.machine.stopped))
-            case ListNodes():
-                self.spawn(self._list())
-            case _:
-                super().perform(command)
+    def _launch(self, command: LaunchNode) -> None:
+        launch = self._provider.launch(self._recipe(command.node))
+        self.spawn(self._call(command.node, launch, self.machine.launched))
+
+    def _stop(self, command: StopNode) -> None:
+        stop = self._provider.stop(command.node)
+        self.spawn(self._call(command.node, stop, self.machine.stopped))
 
     def _hinted(self) -> None:
         self.machine.hinted(self.now())

@@ -1,6 +1,5 @@
 """The options of a call, checked where the user passes them."""
 
-import difflib
 from collections.abc import Mapping
 from typing import Any, TypedDict, get_args
 
@@ -11,6 +10,7 @@ from ebbtide.model.resources import checked_count, checked_number
 from ebbtide.model.shape import Placement, Shape
 
 DEFAULT_RETRIES = 3
+DEFAULT_MAX_PAYLOAD = 8 * 1024**3
 
 
 class Options(TypedDict, total=False):
@@ -53,6 +53,8 @@ def _refuse_unknown(options: Mapping[str, Any]) -> None:
     known = list(Options.__annotations__)
     for name in options:
         if name not in known:
+            import difflib
+
             close = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
             hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
             raise TypeError(f"unknown option {name!r}: {hint}")

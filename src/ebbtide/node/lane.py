@@ -5,6 +5,7 @@ can be taken back, so sending ahead never leaves a call behind a slow one, or on
 """
 
 from collections import deque
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -19,6 +20,8 @@ HORIZON_S = 0.025
 LINGER_S = 0.05
 # How long a lease waits for its owner to connect.
 ATTACH_GRACE_S = 2.0
+
+_LOAD = attrgetter("load")
 
 
 class Slot(Struct, eq=False):
@@ -210,17 +213,17 @@ class Lane:
             self._pool.give_back(slot.worker, now)
 
     def _feed(self, depth: int, now: float) -> None:
+        """Level the workers' loads, emptiest first."""
         queue, slots = self.queue, self.slots
-        loads = [len(slot.worker.sent) if slot.worker else 0 for slot in slots]
-        if not queue:
-            if 0 in loads and (most := max(loads)) > 1:
-                self._revoke(slots[loads.index(most)].worker)  # type: ignore[arg-type]
+        if len(slots) > 1:
+            slots = sorted(slots, key=_LOAD)
+            if not queue and not slots[0].load and slots[-1].load > 1:
+                self._revoke(slots[-1].worker)  # type: ignore[arg-type]
+        if not queue or not slots:
             return
-        if not slots:
-            return
-        level = min(depth, -(-(len(queue) + sum(loads)) // len(slots)))
-        for index in sorted(range(len(slots)), key=loads.__getitem__):
-            slot, count = slots[index], min(level - loads[index], len(queue))
+        level = min(depth, -(-(len(queue) + sum(map(_LOAD, slots))) // len(slots)))
+        for slot in slots:
+            count = min(level - slot.load, len(queue))
             if count <= 0:
                 break
             worker = slot.worker

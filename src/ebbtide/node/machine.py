@@ -8,7 +8,7 @@ from ebbtide.model.machine import HEAD, NEVER, Close, Exit, Machine, Peer, Proto
 from ebbtide.model.nodes import NodeInfo
 from ebbtide.node.lane import Lane, Slot
 from ebbtide.node.pool import Pool
-from ebbtide.node.records import Owner, Position, Verdict, Worker
+from ebbtide.node.records import Owner, Position, PostDraining, Verdict, Worker
 from ebbtide.scheduling import placement
 from ebbtide.scheduling.ledger import Account, Lease, Ledger
 
@@ -109,6 +109,7 @@ class NodeMachine(Machine):
             self._timer_at = now
         if self.tally is None:
             self.tally = m.Tally()
+            self.commands.append(PostDraining())
             for peer in self._peers:
                 self.send(peer, m.Leaving())
             for lane in self.lanes:
@@ -119,14 +120,15 @@ class NodeMachine(Machine):
 
     def _from_client(self, peer: Peer, message: m.Message, now: float) -> None:
         owner = self._peers.get(peer)
+        if type(message) is m.Calls and owner is not None:
+            if lane := self._lane(owner, message.shape_id, message.calls):
+                lane.accept(message.calls)
+            return
         if type(message) is m.Attach:
             return self._attach(peer, message, now)
         if owner is None:
             raise ProtocolError(f"{type(message).__name__} before Attach")
         match message:
-            case m.Calls(shape_id, calls):
-                if lane := self._lane(owner, shape_id, calls):
-                    lane.accept(calls)
             case m.Value(key, data):
                 self.stored(peer, key, data)
             case m.Forget(keys):

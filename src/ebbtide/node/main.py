@@ -19,14 +19,14 @@ from ebbtide.node.board import Board
 from ebbtide.node.machine import NodeMachine
 from ebbtide.node.memory import MemoryGuard
 from ebbtide.node.shell import NodeShell
-from ebbtide.wire import addresses, handshake
+from ebbtide.wire import addresses, handshake, tokens
 from ebbtide.wire.limits import raise_file_limit
 
 log = logging.getLogger(__name__)
 
 
 def run(config: NodeConfig, token: str) -> Exit:
-    os.environ.pop(handshake.TOKEN_VARIABLE, None)  # Tasks inherit the environment.
+    os.environ.pop(tokens.TOKEN_VARIABLE, None)  # Tasks inherit the environment.
     raise_file_limit()
     board = Board()
     pid, server = forkserver.start(board)
@@ -52,7 +52,7 @@ async def _serve(config: NodeConfig, token: str, board: Board, server: socket.so
 
     def interrupt(number: signal.Signals) -> None:
         if number is signal.SIGINT and machine.tally is not None:
-            shell.perform(Exit("it was interrupted twice", planned=False))
+            shell.exit(Exit("it was interrupted twice", planned=False))
         elif machine.tally is None:
             log.info("draining: running calls will finish first (Ctrl-C stops them)")
             shell.drain()
@@ -78,7 +78,7 @@ def _default_address(head: socket.socket) -> str:
 def main() -> None:
     config = msgspec.json.decode(sys.argv.pop(), type=NodeConfig)
     try:
-        ending = run(config, os.environ[handshake.TOKEN_VARIABLE])
+        ending = run(config, os.environ[tokens.TOKEN_VARIABLE])
     except EbbtideError as error:
         if not isinstance(error, ConnectionError):  # A cluster that closed needs no report.
             print(f"ebbtide node {config.id}: {error}", file=sys.stderr)

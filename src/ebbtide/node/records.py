@@ -1,7 +1,7 @@
 """The node's records of its clients and workers, and the commands that concern workers."""
 
 from collections import deque
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, field
 
@@ -32,10 +32,14 @@ class Revoke(Command):
     worker: str
 
 
+class PostDraining(Command):
+    """Let running calls see that the node is draining."""
+
+
 class Share(Command):
     worker: str
     key: int
-    data: object
+    data: Any
 
 
 class Dispatch(Command):

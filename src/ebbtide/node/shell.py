@@ -9,13 +9,13 @@ from typing import Any
 from msgspec import Struct, field
 
 from ebbtide.model import messages as m
-from ebbtide.model.machine import Command, Exit, Peer
+from ebbtide.model.machine import Close, Exit, Peer
 from ebbtide.model.resources import MEMORY
 from ebbtide.node import forkserver
 from ebbtide.node.board import CALL, MAX_WORKERS, Board, Tickets
 from ebbtide.node.machine import NodeMachine
 from ebbtide.node.memory import Candidate, MemoryGuard
-from ebbtide.node.records import Dispatch, Fork, Kill, Revoke, Share
+from ebbtide.node.records import Dispatch, Fork, Kill, PostDraining, Revoke, Share
 from ebbtide.wire.link import Link
 from ebbtide.wire.regions import Region
 from ebbtide.wire.shell import Shell
@@ -43,27 +43,41 @@ class NodeShell(Shell[NodeMachine]):
         self._free_cells = list(range(MAX_WORKERS))[::-1]
         self._arriving: dict[Peer, Region] = {}  # A peer sends one large value at a time.
         self._watching_memory = False
+        self.effects |= {
+            Dispatch: self._dispatch,
+            Share: self._share,
+            Revoke: self._revoke,
+            Fork: lambda command: self._fork(command.worker),
+            Kill: lambda command: self._server.send(m.KillWorker(command.worker)),
+            PostDraining: lambda _: board.post_draining(),
+        }
 
     def drain(self) -> None:
         self.machine.drain(None, self.now())
         self.step()
 
-    def step(self) -> None:
-        if self.machine.tally is not None:
-            self._board.draining = True
-        super().step()
-
     def received(self, peer: Peer, messages: list[Any]) -> None:
-        if type(peer) is int:
+        # Only large values and output need the shell; calls and results go straight through.
+        kinds = {*map(type, messages)}
+        if m.Piece in kinds and peer not in self._processes:
             for message in messages:
                 if type(message) is m.Piece:
                     self._gather(peer, message)
             messages = [message for message in messages if type(message) is not m.Piece]
-        super().received(peer, messages)
-        if (worker := self.machine.pool.workers.get(peer)) and type(messages[-1]) is not m.Done:  # type: ignore[arg-type]
-            client = self.links.get(worker.owner.peer)  # type: ignore[arg-type]
-            if client is not None and peer in self.links:
-                client.throttle(self.links[peer])
+        self.machine.receive(peer, messages, self.now())
+        self.step()
+        if (m.Piece in kinds or m.Output in kinds) and (feeder := self.links.get(peer)):
+            client = self._client_of(peer)
+            if client is not None:
+                client.throttle(feeder)
+
+    def _client_of(self, worker_id: Peer) -> Link | None:
+        worker = self.machine.pool.workers.get(str(worker_id))
+        return (
+            None
+            if worker is None or worker.owner.peer is None
+            else self.links.get(worker.owner.peer)
+        )
 
     def _gather(self, peer: Peer, piece: m.Piece) -> None:
         if not piece.offset:
@@ -80,30 +94,27 @@ class NodeShell(Shell[NodeMachine]):
         else:
             super().closed(peer)
 
-    def perform(self, command: Command) -> None:
-        match command:
-            case Dispatch(worker, work):
-                if tickets := self._processes[worker].tickets:
-                    tickets.issue(work.batch, len(work.calls))
-                self._tell(worker, work)
-            case Share(worker, key, bytes() as data):
-                self._tell(worker, m.Load(key, data))
-            case Share(worker, key, Region() as region):
-                self._tell(worker, m.Load(key, None), region.fd)
-            case Revoke(worker):
-                self.machine.revoked(worker, *self._take_back(worker, final=False))
-                self.loop.call_soon(self.step)
-            case Fork(worker):
-                self._fork(worker)
-            case Kill(worker):
-                self._server.send(m.KillWorker(worker))
-            case _:
-                self._arriving.pop(getattr(command, "peer", ""), None)
-                super().perform(command)
+    def hang_up(self, command: Close) -> None:
+        self._arriving.pop(command.peer, None)
+        super().hang_up(command)
 
-    def _tell(self, worker: str, message: m.Message, *fds: int) -> None:
-        if link := self.links.get(worker):
-            link.send(message, fds)
+    def _dispatch(self, command: Dispatch) -> None:
+        work = command.work
+        if tickets := self._processes[command.worker].tickets:
+            tickets.issue(work.batch, len(work.calls))
+        if link := self.links.get(command.worker):
+            link.send(work)
+
+    def _share(self, command: Share) -> None:
+        if link := self.links.get(command.worker):
+            if isinstance(command.data, Region):
+                link.send(m.Load(command.key, None), [command.data.fd])
+            else:
+                link.send(m.Load(command.key, command.data))
+
+    def _revoke(self, command: Revoke) -> None:
+        self.machine.revoked(command.worker, *self._take_back(command.worker, final=False))
+        self.loop.call_soon(self.step)
 
     def _take_back(self, worker: str, final: bool) -> tuple[int, tuple[int, int] | None]:
         process = self._processes[worker]
@@ -143,7 +154,7 @@ class NodeShell(Shell[NodeMachine]):
             data = os.read(source, _OUTPUT_READ_BYTES)
         except BlockingIOError:
             return
-        client = self.links.get(self.machine.pool.workers[worker].owner.peer)  # type: ignore[arg-type]
+        client = self._client_of(worker)
         if data and client is not None:
             client.send(m.Output(self._processes[worker].pipes[source], data))
         if not data or (client is not None and client.congested):
@@ -178,7 +189,7 @@ class NodeShell(Shell[NodeMachine]):
         for process in self._processes.values():
             if process.pid is not None:
                 forkserver.kill_tree(process.pid)
-        self.perform(Exit("its fork server died", planned=False))
+        self.exit(Exit("its fork server died", planned=False))
 
     async def _watch_memory(self) -> None:
         while self._processes:

@@ -53,17 +53,18 @@ class Worker:
         os.register_at_fork(after_in_child=self._disown)
 
     def serve(self) -> None:
+        handlers: dict[type, Callable[[Any], None]] = {
+            m.Work: self._work,
+            m.Load: self._load,
+            m.Forget: lambda forget: self._values.forget(forget.keys),
+            m.Setup: self._set_up,
+        }
         while (messages := self._channel.receive()) is not None:
             for message in messages:
-                match message:
-                    case m.Work():
-                        self._work(message)
-                    case m.Load(key, data):
-                        self._values.store(key, data or Region(self._channel.fds.popleft()))
-                    case m.Forget(keys):
-                        self._values.forget(keys)
-                    case m.Setup():
-                        self._set_up(message)
+                handlers[type(message)](message)
+
+    def _load(self, load: m.Load) -> None:
+        self._values.store(load.key, load.data or Region(self._channel.fds.popleft()))
 
     def _set_up(self, setup: m.Setup) -> None:
         environment = setup.environment

@@ -1,5 +1,6 @@
 """A blocking connection, for processes that run no event loop."""
 
+import select
 import socket
 from collections import deque
 from typing import Any
@@ -18,9 +19,13 @@ class Channel:
         self.fds: deque[int] = deque()  # Files that came with messages, in their order.
         self._scratch = memoryview(bytearray(_READ_BYTES))
         self._parser = Parser()
+        # A thread blocked in `recv` is also woken whenever the peer reads; one in `poll` is not.
+        self._poller = select.poll()
+        self._poller.register(sock, select.POLLIN)
 
     def receive(self) -> list[Any] | None:
         """The messages that one read completes, or None once the peer has gone."""
+        self._poller.poll()
         try:
             size, ancillary, _, _ = self.sock.recvmsg_into((self._scratch,), _ANCILLARY_BYTES)
         except ConnectionError:

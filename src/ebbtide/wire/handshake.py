@@ -17,8 +17,6 @@ from ebbtide.model import messages
 from ebbtide.model.errors import AuthError, ClusterUnavailable, VersionMismatch
 from ebbtide.wire import addresses
 
-TOKEN_VARIABLE = "EBBTIDE_TOKEN"
-ADDRESS_VARIABLE = "EBBTIDE_ADDRESS"
 ACCEPT_TIMEOUT_S = 5.0
 CONNECT_TIMEOUT_S = 20.0
 
@@ -45,10 +43,6 @@ class Versions(NamedTuple):
         else:
             return
         raise VersionMismatch(f"{name} has {mine}, but {other_name} has {theirs}")
-
-
-def new_token() -> str:
-    return os.urandom(24).hex()
 
 
 def _proof(token: str, role: bytes, challenge: bytes, nonce: bytes) -> bytes:

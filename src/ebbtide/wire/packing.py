@@ -37,7 +37,8 @@ class Parts:
     """A large value that still points into the object that it was packed from."""
 
     def __init__(self, stream: list[Chunk], buffers: list[memoryview]) -> None:
-        sections: list[list[Chunk]] = [stream, *([buffer] for buffer in buffers)]
+        sections: list[list[Chunk]] = [stream]
+        sections += ([buffer] for buffer in buffers)
         sizes = [sum(map(len, section)) for section in sections]
         header = struct.pack(f"<BQ{len(sizes)}Q", 0, len(sizes), *sizes)
         self.chunks: list[Chunk] = [header]

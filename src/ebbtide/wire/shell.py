@@ -6,7 +6,7 @@ import logging
 import mmap
 import socket
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -30,6 +30,13 @@ class Shell(Generic[M]):
         self.links: dict[Peer, Link] = {}
         self.exited: asyncio.Future[Exit] = self.loop.create_future()
         self.scratch = memoryview(mmap.mmap(-1, READ_BYTES, flags=mmap.MAP_PRIVATE))
+        # How to carry out each kind of command. A table, since `match` is slow for the call path.
+        self.effects: dict[type[Command], Callable[[Any], object]] = {
+            Send: self._send,
+            Close: self.hang_up,
+            Exit: self.exit,
+        }
+        self.after_step: Callable[[], None] | None = None
         self._peer_numbers = itertools.count()
         self._tasks: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -58,11 +65,7 @@ class Shell(Generic[M]):
             return
         now = self.now()
         for command in self.machine.advance(now):
-            if type(command) is Send:
-                if link := self.links.get(command.peer):
-                    link.send(command.message)
-            else:
-                self.perform(command)
+            self.effects[type(command)](command)
         wake_at = self.machine.wake_at
         if wake_at <= now:
             self.loop.call_soon(self.step)
@@ -71,21 +74,24 @@ class Shell(Generic[M]):
                 self._timer.cancel()
             self._timer_at = wake_at
             self._timer = self.loop.call_later(wake_at - now + _TIMER_RESOLUTION_S, self._wake)
+        if self.after_step is not None:
+            self.after_step()
 
     def _wake(self) -> None:
         self._timer, self._timer_at = None, NEVER
         self.step()
 
-    def perform(self, command: Command) -> None:
-        match command:
-            case Close(peer):
-                if link := self.links.pop(peer, None):
-                    link.close()
-            case Exit():
-                if not self.exited.done():
-                    self.exited.set_result(command)
-            case _:
-                raise NotImplementedError(command)
+    def _send(self, command: Send) -> None:
+        if link := self.links.get(command.peer):
+            link.send(command.message)
+
+    def hang_up(self, command: Close) -> None:
+        if link := self.links.pop(command.peer, None):
+            link.close()
+
+    def exit(self, ending: Exit) -> None:
+        if not self.exited.done():
+            self.exited.set_result(ending)
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = self.loop.create_task(coroutine)
@@ -104,7 +110,7 @@ class Shell(Generic[M]):
         def stop(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
             loop.default_exception_handler(context)
             if "exception" in context:
-                self.perform(Exit(f"an internal error: {context['exception']!r}", planned=False))
+                self.exit(Exit(f"an internal error: {context['exception']!r}", planned=False))
 
         self.loop.set_exception_handler(stop)
 
@@ -131,7 +137,7 @@ class Shell(Generic[M]):
         log.warning("refused a connection: %s", reason)
 
     async def close(self) -> None:
-        self.perform(Exit("it was closed", planned=True))
+        self.exit(Exit("it was closed", planned=True))
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

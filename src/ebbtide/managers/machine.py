@@ -77,7 +77,9 @@ class ManagerMachine(Machine):
         instance = self.instances[node]
         instance.busy, instance.visible_at = False, now + self._lag_s
         if error is not None:
-            instance.error, instance.stopping = error, True
+            # It may exist all the same, and may already have work, so it is not ours to stop.
+            instance.error = error
+            self.hinted(instance.visible_at)
 
     def stopped(self, node: str, error: str | None, now: float) -> None:
         instance = self.instances[node]
@@ -99,9 +101,8 @@ class ManagerMachine(Machine):
         for node, ending in found.items():
             if node not in self.instances:
                 self.instances[node] = Instance(visible_at=now, stopping=True)
-            if ending is not None:
-                instance = self.instances[node]
-                instance.stopping, instance.error = True, instance.error or ending
+            self.instances[node].error = ending
+            self.instances[node].stopping |= ending is not None
         for node, instance in list(self.instances.items()):
             if node not in found and not instance.busy and instance.visible_at <= asked_at:
                 del self.instances[node]

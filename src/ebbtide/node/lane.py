@@ -147,9 +147,13 @@ class Lane:
                 self.queue.appendleft(call)
         self._trim = True
 
+    def _unload(self, worker: Worker | None) -> None:
+        if worker is not None and worker.ticketed and len(worker.sent) > 1:
+            self._revoke(worker)
+
     def _revoke(self, worker: Worker) -> None:
         if not worker.revoking:
-            worker.revoking = True
+            worker.revoking, worker.ticketed = True, False
             self._commands.append(Revoke(worker.id))
 
     # Decisions
@@ -172,7 +176,7 @@ class Lane:
                 if len(worker.sent) > 1 or chunk_s:
                     self._revoke(worker)
             elif len(worker.sent) > 2 * self._depth + 4 * worker.finished:
-                self._revoke(worker)
+                self._unload(worker)
             worker.finished = 0
 
     def flow(self, now: float) -> None:
@@ -201,8 +205,7 @@ class Lane:
                 self._end(slot, now)
         if self.recalled:
             for worker in self.workers:
-                if len(worker.sent) > 1:
-                    self._revoke(worker)
+                self._unload(worker)
 
     def _end(self, slot: Slot, now: float) -> None:
         self.slots.remove(slot)
@@ -218,7 +221,7 @@ class Lane:
         if len(slots) > 1:
             slots = sorted(slots, key=_LOAD)
             if not queue and not slots[0].load and slots[-1].load > 1:
-                self._revoke(slots[-1].worker)  # type: ignore[arg-type]
+                self._unload(slots[-1].worker)
         if not queue or not slots:
             return
         level = min(depth, -(-(len(queue) + sum(map(_LOAD, slots))) // len(slots)))
@@ -244,6 +247,7 @@ class Lane:
         if not worker.sent:
             worker.progress_at, worker.stalled = now, False
         worker.sent += calls
+        worker.ticketed = True
         worker.finished += len(calls) // 4  # So that a fresh batch is not taken for a backlog.
         worker.batches += 1
         shape = None if worker.shape is self.shape else self.shape

@@ -79,6 +79,7 @@ class Worker(Struct, eq=False):
     deadline: float = NEVER
     stalled: bool = False
     revoking: bool = False
+    ticketed: bool = False  # It has been sent calls since the last were taken back.
     proven: bool = False  # It has answered at least once.
     cancelled: dict[int, bool] = field(default_factory=dict)  # Call to whether to kill for it.
     verdict: Verdict | None = None

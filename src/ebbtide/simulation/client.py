@@ -1,0 +1,122 @@
+"""A simulated client: the real machine, with items in place of futures."""
+
+import itertools
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ebbtide.client import tasks as t
+from ebbtide.client.machine import ClientMachine
+from ebbtide.model import messages as m
+from ebbtide.model.machine import HEAD, Command, Peer, Send
+from ebbtide.model.options import terms_of
+from ebbtide.simulation.network import Process
+from ebbtide.simulation.work import Item
+
+if TYPE_CHECKING:
+    from ebbtide.simulation.world import World
+
+
+class Value(NamedTuple):
+    key: int
+    large: bool = False  # It arrives later than the calls that need it.
+
+
+class SimClient(Process[ClientMachine]):
+    def __init__(self, world: "World", name: str) -> None:
+        super().__init__(world.network, name, ClientMachine(name, m.Environment("", [], 0)))
+        self.world = world
+        self.items: list[Item] = []
+        self.warnings: list[str] = []
+        self.answers: dict[int, m.Answer] = {}
+        self._keys = itertools.count(1)
+        self._function = Value(next(self._keys))
+        self.network.connect(self, HEAD, world.head.name)
+        self.step()
+
+    def submit(
+        self,
+        seconds: float,
+        count: int = 1,
+        poison: bool = False,
+        large: bool = False,
+        **options: Any,
+    ) -> list[Item]:
+        items = [Item(terms_of(options), seconds, poison) for _ in range(count)]
+        values = (Value(next(self._keys), large=True),) if large else ()
+        self._submit([self._task([item], values, None) for item in items])
+        return items
+
+    def map(self, durations: list[float], poison: int | None = None, **options: Any) -> list[Item]:
+        terms = terms_of(options)
+        items = [Item(terms, seconds, index == poison) for index, seconds in enumerate(durations)]
+        self._submit([self._task(items, (), t.Job())])
+        return items
+
+    def cancel(self, item: Item) -> None:
+        """Cancel an item's call or, if it is part of a map, all that is left of the map."""
+
+        def cancel() -> None:
+            tasks = [task for task in self.machine.tasks() if item in task.handle]
+            self.machine.cancel(tasks, kill=True)
+            for task in tasks:
+                self._settle(task, "cancelled")
+
+        self.happen(cancel)
+
+    def ask(self, question: type[m.Question], *fields: Any) -> int:
+        number = next(self.machine.ids)
+        self.happen(self.machine.send, HEAD, question(number, *fields))
+        return number
+
+    def _task(self, items: list[Item], needs: tuple[Value, ...], job: t.Job | None) -> t.Task:
+        self.items += items
+        self.world.payloads.append(items)
+        terms, payload = items[0].terms, str(len(self.world.payloads) - 1).encode()
+        call = m.Call(next(self.machine.ids), self._function.key, payload, timeout_s=terms.timeout)
+        call.needs, call.span = tuple(value.key for value in needs), (0, len(items)) if job else None
+        return t.Task(call, terms, items, (self._function, *needs), job, solo=not terms.retries)
+
+    def _submit(self, tasks: list[t.Task]) -> None:
+        self.happen(lambda: self.machine.submit(tasks, self.network.now))
+
+    def received(self, peer: Peer, messages: list[Any]) -> None:
+        self.answers |= {answer.id: answer for answer in messages if type(answer) is m.Answer}
+        super().received(peer, messages)
+
+    def perform(self, command: Command) -> None:
+        match command:
+            case t.Submit(node, shape_id, tasks):
+                super().perform(Send(node, m.Calls(shape_id, [task.call for task in tasks])))
+            case t.Transfer(node, Value(key, large)):
+                end, value = self.ends.get(node), m.Value(key, b"")
+                if end is not None and large:
+                    self.later(self.network.random.uniform(0, 0.3), end.send, value)
+                elif end is not None:
+                    end.send(value)
+            case t.Settle(tasks):
+                for task in tasks:
+                    self._settle(task, "done")
+            case t.Fail(task, error):
+                self._settle(task, error)
+            case t.Dial(node, address):
+                self.later(3 * self.network.delay(), self._dialed, node, address)
+            case t.Warn(text):
+                self.warnings.append(text)
+            case t.Requeued():
+                pass
+            case _:
+                super().perform(command)
+
+    def _dialed(self, node: str, address: str) -> None:
+        if self.network.connect(self, node, address):
+            self.machine.connected(node, 2 * self.network.latency_s)
+        else:
+            self.machine.dial_failed(node, "connection refused", self.network.now)
+
+    def _settle(self, task: t.Task, outcome: object) -> None:
+        for item in task.handle[slice(*task.call.span or (0, 1))]:
+            item.settle(outcome, self.network.now)
+
+    def check(self) -> None:
+        for queue in self.machine.queues.values():
+            assert queue.queued == sum(task.items for task in queue.live()), "the queue's count"
+            assert queue.sent == sum(len(lane.sent) for lane in queue.lanes.values())

@@ -1,0 +1,198 @@
+"""One seeded run: random work under random faults, then calm, in which everything must settle.
+
+python -m ebbtide.simulation.faults FIRST_SEED [COUNT]
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ebbtide.head.settings import HeadSettings
+from ebbtide.model import messages as m
+from ebbtide.model.errors import TaskTimeout, Unschedulable
+from ebbtide.simulation.client import SimClient
+from ebbtide.simulation.node import SimNode
+from ebbtide.simulation.provider import Conduct
+from ebbtide.simulation.work import Item
+from ebbtide.simulation.world import World, node_type
+
+STORM_S = 8.0
+CALM_S = 600.0
+HEARTBEAT_TIMEOUT_S = 3.0
+
+
+class SimulationFailure(AssertionError):
+    pass
+
+
+def run(seed: int) -> World:
+    storm = Storm(seed)
+    try:
+        storm.blow()
+        storm.settle()
+    except Exception as error:
+        history = "\n".join(
+            f"{at:10.5f} {who}: {what!s:.200}"
+            for at, who, what in [*storm.world.network.history][-40:]
+        )
+        raise SimulationFailure(
+            f"seed {seed} failed: {error!r}\nReplay: python -m {__spec__.name} {seed}\n{history}"
+        ) from error
+    return storm.world
+
+
+class Storm:
+    def __init__(self, seed: int) -> None:
+        settings = HeadSettings(HEARTBEAT_TIMEOUT_S, fit_timeout=2.0)
+        self.world = World(seed, (0.0001, 0.001, 0.02)[seed // 3 % 3], settings)
+        self.random = self.world.network.random
+        # Every third run has planned changes only, so no rerun and no failure has an excuse.
+        self.gentle = seed % 3 == 0
+
+    def blow(self) -> None:
+        world, random = self.world, self.random
+        for name, cpu, custom in (("small", 2, None), ("large", 4, {"licence": 1})):
+            limits = {"max_nodes": random.randint(1, 3), "min_nodes": random.randint(0, 1)}
+            conduct = Conduct(
+                boot_s=(0.05, random.choice([0.1, 2.0])),
+                call_s=random.choice([0.01, 0.5]),
+                stop_s=random.choice([0.01, 2.0]),
+                lag_s=random.choice([0.0, 1.0]),
+                failures=random.choice([0.0, 0.3]),
+                duds=random.choice([0.0, 0.2]),
+            )
+            world.manage(node_type(name, cpu, custom=custom, boot_timeout=6, **limits), conduct)
+        self.operator = world.client()
+        world.client()
+        events = self.planned() if self.gentle else self.planned() | self.faults()
+        end = world.now + STORM_S
+        while world.now < end:
+            random.choices(list(events), list(events.values()))[0]()
+            world.run(random.expovariate(random.choice([3, 10, 300])))
+
+    def planned(self) -> dict[Callable[[], object], int]:
+        return {
+            self.submit: 12,
+            self.map: 3,
+            self.cancel: 2,
+            self.resize: 2,
+            self.drain: 2,
+            self.add_client: 1,
+            lambda: self.world.start_node(node_type("manual", 1)): 1,
+            lambda: self.with_node(SimNode.terminate, hurts=False): 1,
+            lambda: self.client().pause(self.random.uniform(0, 4)): 1,
+            lambda: self.world.head.pause(self.random.uniform(0, 5)): 1,
+            lambda: self.random.choice([*self.world.managers.values()]).pause(2): 1,
+        }
+
+    def faults(self) -> dict[Callable[[], object], int]:
+        return {
+            lambda: self.with_node(SimNode.crash): 1,
+            lambda: self.with_node(lambda node: node.pause(self.random.uniform(0, 6))): 1,
+            lambda: self.with_node(self.sever): 2,
+            lambda: self.with_node(self.evict): 1,
+            self.kill_worker: 3,
+            self.kill_client: 1,
+            lambda: self.client().submit(0.01, poison=True, **self.options()): 1,
+        }
+
+    def client(self) -> SimClient:
+        return self.random.choice([c for c in self.world.clients if c.alive])
+
+    def options(self) -> dict[str, Any]:
+        choice = self.random.choice
+        return {
+            "cpu": choice([1, 1, 1, 0.3, 2, 4, 64]),
+            "resources": choice([None, None, None, {"licence": 1}]),
+            "placement": choice(["pack", "pack", "spread"]),
+            "priority": choice([0, 0, 0, 1]),
+            "retries": choice([0, 1, 3]),
+            "timeout": choice([None, None, None, 0.35]),
+        }
+
+    def submit(self) -> None:
+        seconds, most = self.random.choice([(0.00001, 60), (0.003, 30), (0.2, 6), (2.0, 3)])
+        count, large = self.random.randint(1, most), self.random.random() < 0.1
+        self.client().submit(seconds, count, large=large, **self.options())
+
+    def map(self) -> None:
+        count = self.random.randint(1, 150)
+        durations = self.random.choices([0.00001, 0.002, 0.5], [200, 20, 1], k=count)
+        poison = None if self.gentle or self.random.random() < 0.7 else count // 2
+        self.client().map(durations, poison, **self.options())
+
+    def cancel(self) -> None:
+        client = self.client()
+        if waiting := [item for item in client.items if item.outcome is None]:
+            client.cancel(self.random.choice(waiting))
+
+    def resize(self) -> None:
+        maximum = self.random.randint(0, 3)
+        name = self.random.choice(list(self.world.managers))
+        self.operator.ask(m.SetLimits, name, self.random.randint(0, maximum), maximum)
+
+    def drain(self) -> None:
+        self.with_node(lambda n: self.operator.ask(m.DrainNode, n.machine.id, None), hurts=False)
+
+    def evict(self, node: SimNode) -> None:
+        self.operator.ask(m.DrainNode, node.machine.id, self.random.choice([0.0, 0.5]))
+
+    def add_client(self) -> None:
+        if len(self.world.clients) < 5:
+            self.world.client()
+
+    def with_node(self, action: Callable[[SimNode], object], hurts: bool = True) -> None:
+        if self.world.nodes:
+            node = self.random.choice(list(self.world.nodes.values()))
+            node.hurt |= hurts
+            action(node)
+
+    def sever(self, node: SimNode) -> None:
+        if node.ends:
+            self.random.choice(list(node.ends.values())).sever()
+
+    def kill_worker(self) -> None:
+        if workers := [w for node in self.world.nodes.values() for w in node.workers.values()]:
+            worker = self.random.choice(workers)
+            worker.hurt = True
+            worker.die("was killed by SIGKILL")
+
+    def kill_client(self) -> None:
+        if (client := self.client()) is not self.operator:
+            client.crash()
+
+    def settle(self) -> None:
+        world = self.world
+        for name, manager in world.managers.items():
+            manager.conduct.failures = manager.conduct.duds = 0.0
+            self.operator.ask(m.SetLimits, name, self.random.randint(0, 1), 2)
+        end = world.now + CALM_S
+        world.run(10)
+        while world.now < end and (world.unsettled() or world.leftovers()):
+            world.run(5)
+        assert not world.unsettled(), f"{len(world.unsettled())} calls never finished"
+        assert not world.leftovers(), f"not at rest: {world.leftovers()}"
+        for client in world.clients:
+            for item in client.items if client.alive else ():
+                self.judge(item)
+
+    def judge(self, item: Item) -> None:
+        outcome, terms = item.outcome, item.terms
+        too_large = "64 CPU" in str(terms.shape)
+        if outcome == "cancelled":
+            return
+        assert isinstance(outcome, Unschedulable) == too_large, f"{terms.shape} ended {outcome!r}"
+        if isinstance(outcome, TaskTimeout):
+            slow = terms.timeout is not None and item.seconds >= terms.timeout
+            assert slow or item.runs[-1].excused, "a quick call timed out"
+        elif outcome == "done":
+            assert not item.poison
+        elif not too_large:
+            assert not self.gentle, f"a call failed though nothing went wrong: {outcome!r}"
+
+
+if __name__ == "__main__":
+    first, count = map(int, [*sys.argv[1:], "1"][:2])
+    for number in range(first, first + count):
+        run(number)
+    print(f"{count} passed, 0 failed")

@@ -1,0 +1,48 @@
+"""Simulated calls, and the record of every time that one ran."""
+
+from typing import TYPE_CHECKING
+
+from msgspec import Struct, field
+
+from ebbtide.model.options import Terms
+
+if TYPE_CHECKING:
+    from ebbtide.simulation.node import SimWorker
+
+
+class Run(Struct, eq=False):
+    worker: "SimWorker"
+    started_at: float
+
+    @property
+    def node(self) -> str:
+        return self.worker.node.name
+
+    @property
+    def excused(self) -> bool:
+        """Whether a fault or a deadline, rather than a plain drain, could have lost this run."""
+        return self.worker.hurt or self.worker.node.hurt
+
+
+class Item(Struct, eq=False):
+    """One call, or one item of a map."""
+
+    terms: Terms
+    seconds: float
+    poison: bool = False  # It kills its worker.
+    runs: list[Run] = field(default_factory=list)
+    outcome: object = None  # "done", "cancelled" or an exception.
+    settled_at: float | None = None
+
+    def start(self, run: Run) -> None:
+        if self.runs:
+            assert self.terms.retries, "a call that allows no retry ran twice"
+            assert self.runs[-1].excused, (
+                f"a call ran again though {self.runs[-1].node} had no fault"
+            )
+        self.runs.append(run)
+
+    def settle(self, outcome: object, now: float) -> None:
+        assert self.outcome is None, f"a future settled twice: {self.outcome!r}, then {outcome!r}"
+        assert outcome != "done" or self.runs, "a call succeeded without having run"
+        self.outcome, self.settled_at = outcome, now

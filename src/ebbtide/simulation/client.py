@@ -72,7 +72,10 @@ class SimClient(Process[ClientMachine]):
         self.world.payloads.append(items)
         terms, payload = items[0].terms, str(len(self.world.payloads) - 1).encode()
         call = m.Call(next(self.machine.ids), self._function.key, payload, timeout_s=terms.timeout)
-        call.needs, call.span = tuple(value.key for value in needs), (0, len(items)) if job else None
+        call.needs, call.span = (
+            tuple(value.key for value in needs),
+            (0, len(items)) if job else None,
+        )
         return t.Task(call, terms, items, (self._function, *needs), job, solo=not terms.retries)
 
     def _submit(self, tasks: list[t.Task]) -> None:

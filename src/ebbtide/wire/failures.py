@@ -1,12 +1,17 @@
 """Carrying an exception to the caller as itself, even if it does not survive pickling."""
 
 import contextlib
+import linecache
+import re
 import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ebbtide.model.errors import RemoteError
 from ebbtide.wire.packing import unpack
+
+# A frame whose source the worker could not read: a notebook's cell, or a file on another machine.
+_BARE_FRAME = re.compile(r'^  File "(.+)", line (\d+), in .+\n(?!    )', re.MULTILINE)
 
 
 class RemoteTraceback(Exception):
@@ -24,8 +29,13 @@ class Failure(NamedTuple):
             error = unpack(self.packed)
         if not isinstance(error, BaseException):
             error = RemoteError(self.summary)
-        error.__cause__ = RemoteTraceback(f"\n{self.traceback}")
+        error.__cause__ = RemoteTraceback("\n" + _BARE_FRAME.sub(_with_source, self.traceback))
         return error
+
+
+def _with_source(frame: re.Match[str]) -> str:
+    line = linecache.getline(frame[1], int(frame[2])).strip()
+    return f"{frame[0]}    {line}\n" if line else frame[0]
 
 
 def capture(error: BaseException, where: str, pack: Callable[[Any], bytes]) -> Failure:

@@ -6,9 +6,11 @@ on its own, aligned, so that arrays can be read where they lie without a copy.
 
 import functools
 import hashlib
+import marshal
 import pickle
 import struct
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -68,9 +70,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = self._reducer(obj, self.notes)
         if reduced is not NotImplemented:
             return reduced
+        if type(obj) is CodeType:  # cloudpickle drops the file's name, which tracebacks need.
+            return marshal.loads, (_marshalled(obj, obj.co_filename),)
         if type(obj) is CACHED_FUNCTION and _is_local(obj):  # Pickled by name, if left alone.
             return _cached, (obj.__wrapped__, obj.cache_parameters())
         return super().reducer_override(obj)
+
+
+@functools.lru_cache(maxsize=4096)
+def _marshalled(code: CodeType, filename: str) -> bytes:
+    """Cached, since the bytes vary from one call to the next. Equal code may differ in its file."""
+    return marshal.dumps(code)
 
 
 def _is_local(obj: Any) -> bool:

@@ -1,0 +1,213 @@
+"""What crosses between processes: code, values and exceptions."""
+
+import linecache
+import os
+import socket
+import threading
+import traceback
+
+import numpy as np
+import psutil
+import pytest
+from support import echo, run_script, wait_for
+
+import ebbtide
+
+
+def test_an_exception_arrives_as_itself_and_is_not_retried(client, gate):
+    def fail():
+        gate.note()
+        raise KeyError("missing")
+
+    error = client.submit(fail).exception()
+    assert type(error) is KeyError and error.args == ("missing",)
+    assert 'raise KeyError("missing")' in "".join(traceback.format_exception(error))
+    assert isinstance(client.submit(exit, 3).exception(), SystemExit)
+    assert len(gate.starts) == 1
+
+
+def test_s1_outcomes_that_cannot_be_pickled(start):
+    class NeedsKeywords(Exception):
+        def __init__(self, *, code, reason):
+            super().__init__(f"{code}: {reason}")
+            self.code = code
+
+    class Rewords(Exception):
+        def __init__(self, name):
+            super().__init__(f"no {name}")
+
+    def holding():
+        error = ConnectionError(104, "gone")
+        error.sock = socket.socket()
+        raise error
+
+    def needing():
+        raise NeedsKeywords(code=7, reason="why")
+
+    def rewording():
+        raise Rewords("cheese")
+
+    _, client = start(1, cpu=1)
+    pid = client.submit(os.getpid).result()
+    lock, held, needed, reworded = (
+        client.submit(fn).exception() for fn in (threading.Lock, holding, needing, rewording)
+    )
+    assert isinstance(lock, TypeError) and "lock" in str(lock)
+    assert type(held) is ConnectionError and str(held) == "[Errno 104] gone"
+    assert type(needed) is NeedsKeywords and (str(needed), needed.code) == ("7: why", 7)
+    assert type(reworded) is Rewords and str(reworded) == "no cheese"
+    assert "in holding" in str(held.__cause__) and "in needing" in str(needed.__cause__)
+    assert client.submit(os.getpid).result() == pid
+
+
+def test_what_cannot_be_pickled_or_unpickled_fails_its_own_call(client):
+    class Bomb:
+        def __reduce__(self):
+            return int, ("boom",)
+
+    assert isinstance(client.submit(echo, threading.Lock()).exception(), TypeError)
+    assert isinstance(client.submit(echo, Bomb()).exception(), ValueError)
+    assert isinstance(client.submit(Bomb).exception(), ValueError)
+    assert client.submit(echo, 1).result() == 1
+
+
+def test_s3_big_payloads(start):
+    cluster, client = start(2, cpu=1, heartbeat_timeout=3)
+    nodes = {node.id for node in client.nodes()}
+    size = 300_000_000
+    short = client.map(echo, range(20_000), chunksize=1)
+    sent = client.submit(lambda data: (len(data), data[-1]), b"\1" * size)
+    received = client.submit(np.arange, size // 8)
+    assert sent.result() == (size, 1)
+    assert received.result()[[0, 12345, -1]].tolist() == [0, 12345, size // 8 - 1]
+    assert sum(short) == sum(range(20_000))
+
+    limited = cluster.client(max_payload=1_000_000)
+    error = limited.submit(bytes, 1_000_000).exception()
+    overhead = int(str(error).split()[3].replace(",", "")) - 1_000_000
+    assert len(limited.submit(bytes, 1_000_000 - overhead).result()) == 1_000_000 - overhead
+    with pytest.raises(ebbtide.PayloadTooLarge, match=r"1,000,001 bytes.*limit is 1,000,000"):
+        limited.submit(bytes, 1_000_001 - overhead).result()
+    with pytest.raises(ebbtide.PayloadTooLarge, match="arguments"):
+        limited.submit(len, bytes(1_000_000)).result()
+    assert {node.id for node in client.nodes()} == nodes
+
+
+@pytest.mark.parametrize("count", [10, 5000, 1_000_000])
+def test_arrays_can_be_changed_on_both_sides_without_effect_on_others(client, count):
+    def bump(array):
+        array += 1
+        return array
+
+    zeros = client.submit(np.zeros, count)
+    for result in [client.submit(bump, zeros) for _ in range(4)]:
+        assert bump(result.result()).sum() == 2 * count
+    assert client.submit(bump, np.asfortranarray(np.ones((count, 2)))).result().sum() == 4 * count
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc"), reason="looks at /proc")
+def test_a_large_argument_is_freed_with_its_call(client):
+    def regions():
+        node = psutil.Process(client.nodes()[0].pid)
+        folders = [f"/proc/{process.pid}/fd" for process in (node, *node.children(True))]
+        paths = (os.path.realpath(f"{f}/{fd}") for f in folders for fd in os.listdir(f))
+        return sum("memfd:ebbtide" in path for path in paths)
+
+    assert client.submit(len, bytes(5_000_000)).result() == 5_000_000
+    value = client.submit(bytes, 5_000_000)
+    assert client.submit(len, value).result() == 5_000_000
+    assert regions()
+    del value
+    wait_for(lambda: not regions())
+
+
+def test_s4_a_changed_global_is_never_served_stale(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import ebbtide
+
+        cluster = ebbtide.LocalCluster(2, cpu=1)
+        client = cluster.client().options(placement="spread")
+        CELL = "def read(): return helper()"
+
+        def everywhere(*args):
+            pinned = [client.options(node=node.id) for node in client.nodes()]
+            [value] = {view.submit(*args).result() for view in pinned * 2}
+            return value
+
+        def helper(): return SETTING
+        exec(CELL)
+        assert isinstance(client.submit(read).exception(), NameError)
+        for SETTING in (1, 2):
+            exec(CELL)
+            assert everywhere(read) == SETTING
+        SETTING = 3
+        assert everywhere(read) == 3
+
+        TABLE = {"k": [1]}
+        def helper(): return TABLE["k"][0] + Config.size
+        class Config:
+            size = 10
+        def other(): return Config.size
+        assert everywhere(read) == 11
+        TABLE["k"][0] = 2
+        assert everywhere(read) == 12
+        Config.size = 20
+        assert everywhere(other) == 20 and everywhere(getattr, Config(), "size") == 20
+        Config.size = 10
+        assert everywhere(read) == 12 and everywhere(getattr, Config(), "size") == 10
+        """,
+    )
+
+
+def test_a_script_with_no_guard_its_classes_and_the_modules_beside_it(tmp_path):
+    (tmp_path / "beside.py").write_text("def triple(x): return 3 * x")
+    (tmp_path / "later").mkdir()
+    (tmp_path / "later/added.py").write_text("def one(): return 1")
+    out = run_script(
+        tmp_path,
+        """
+        import dataclasses, enum, functools, os, sys, typing
+        import beside, ebbtide
+
+        print("top level")
+        SCALE = 1
+
+        @dataclasses.dataclass
+        class Point:
+            x: int
+            def scaled(self): return self.x * SCALE
+
+        class Colour(enum.Enum):
+            RED = 1
+
+        class Pair(typing.NamedTuple):
+            left: Point
+            right: Colour
+
+        @functools.cache
+        def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+
+        client = ebbtide.Client()
+        assert client.submit(beside.triple, 2).result() == 6
+        assert client.submit(fib, 50).result() == client.submit(lambda: fib(50)).result()
+        pair = client.submit(lambda p: Pair(Point(p.x + 1), Colour.RED), Point(1)).result()
+        assert type(pair) is Pair and pair == (Point(2), Colour.RED)
+        SCALE = 5
+        assert pair.left.scaled() == client.submit(pair.left.scaled).result() == 10
+
+        sys.path.append(os.path.join(os.path.dirname(__file__), "later"))
+        import added
+        assert client.submit(added.one).result() == 1
+        """,
+    )
+    assert out == "top level\n"
+
+
+def test_a_traceback_shows_the_source_of_a_notebook_cell(client, monkeypatch):
+    source, cell = "def divide():\n    return 1 / 0\n", {"__name__": "__main__"}
+    monkeypatch.setitem(linecache.cache, "<cell 1>", (0, None, source.splitlines(True), "<cell 1>"))
+    exec(compile(source, "<cell 1>", "exec"), cell)
+    remote = client.submit(cell["divide"]).exception().__cause__
+    assert 'File "<cell 1>", line 2, in divide\n    return 1 / 0\n' in str(remote)

@@ -1,0 +1,99 @@
+"""The seeded fault simulation, and proof that it finds bugs that are planted in the real code."""
+
+import inspect
+import os
+import sys
+import textwrap
+
+import pytest
+
+from ebbtide.client import losses
+from ebbtide.client.machine import ClientMachine
+from ebbtide.head.machine import HeadMachine
+from ebbtide.head.membership import Membership
+from ebbtide.managers.machine import ManagerMachine
+from ebbtide.node.lane import Lane
+from ebbtide.node.machine import NodeMachine
+from ebbtide.scheduling import placement
+from ebbtide.simulation import faults
+
+SEEDS = int(os.environ.get("EBBTIDE_SEEDS", 120))
+
+# The owner of a function, its name, and a piece of its source with what to put there instead.
+BUGS = {
+    "placement ignores what is in use": (
+        placement,
+        "refusal",
+        "room = account.free",
+        "room = account.total",
+    ),
+    "a drain kills running calls": (
+        NodeMachine,
+        "drain",
+        "if deadline_s is not None",
+        "deadline_s = 0\n    if True",
+    ),
+    "a node says that it is empty too soon": (
+        NodeMachine,
+        "_leave",
+        "self._beat(not self.owners",
+        "self._beat(True",
+    ),
+    "a heartbeat frees leases that are on their way": (
+        Membership,
+        "heartbeat",
+        "lease <= beat.seen and ",
+        "",
+    ),
+    "the end of a lease is never reported": (
+        NodeMachine,
+        "_release",
+        "self._changed = True",
+        "pass",
+    ),
+    "a dead client's demand stays": (
+        HeadMachine,
+        "disconnected",
+        "self._set_demand(owner.id, [], now)",
+        "pass",
+    ),
+    "a running call is taken back": (
+        Lane,
+        "revoked",
+        "(worker, unstarted)",
+        "(worker, len(worker.sent))",
+    ),
+    "retries=0 is retried": (losses, "charge", "task.losses < retries", "task.losses <= retries"),
+    "a cancelled call is settled": (ClientMachine, "_results", "if task.dead:", "if False:"),
+    "a lagging listing means gone": (
+        ManagerMachine,
+        "listed",
+        " and instance.visible_at <= asked_at",
+        "",
+    ),
+}
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_invariants_hold_under_faults(seed):
+    world = faults.run(seed)
+    assert not world.leftovers()
+
+
+def test_a_seed_replays_exactly():
+    first, second = (faults.run(7) for _ in range(2))
+    assert [event[:2] for event in first.network.history] == [e[:2] for e in second.network.history]
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_found(bug, monkeypatch):
+    owner, name, right, wrong = BUGS[bug]
+    function = getattr(owner, name)
+    source = textwrap.dedent(inspect.getsource(function))
+    assert right in source
+    scope = {}
+    exec(source.replace(right, wrong), vars(sys.modules[function.__module__]), scope)
+    monkeypatch.setattr(owner, name, scope[name])
+    with pytest.raises(faults.SimulationFailure, match=r"seed \d+ failed"):
+        for seed in range(200):
+            faults.run(seed)

@@ -1,0 +1,82 @@
+"""Small pure parts: amounts, frames and the measuring of a machine."""
+
+import contextlib
+import os
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ebbtide.model import messages as m
+from ebbtide.model import resources
+from ebbtide.model.machine import ProtocolError
+from ebbtide.node.measure import Cgroups, capacity
+from ebbtide.wire.frames import Parser, frame
+
+
+@given(st.lists(st.integers(1, 100_000), min_size=1))
+def test_decimal_fractions_add_up_exactly(ten_thousandths):
+    parts = [resources.to_units("cpu", n / 10_000) for n in ten_thousandths]
+    assert sum(parts) == resources.to_units("cpu", sum(ten_thousandths) / 10_000)
+
+
+@given(st.floats(min_value=0, max_value=1e6, exclude_min=True))
+def test_no_amount_counts_as_nothing(amount):
+    assert resources.to_units("cpu", amount) > 0
+
+
+@given(st.lists(st.binary(max_size=300)), st.integers(1, 50))
+def test_frames_survive_any_split(payloads, step):
+    sent = [m.Value(n, data) for n, data in enumerate(payloads)]
+    stream, parser = memoryview(b"".join(map(frame, sent))), Parser()
+    parts = (stream[start : start + step] for start in range(0, len(stream), step))
+    assert [message for part in parts for message in parser.feed(part)] == sent
+
+
+@given(st.binary(max_size=60))
+def test_garbage_is_a_message_or_a_protocol_error(body):
+    with contextlib.suppress(ProtocolError):
+        [message] = Parser().feed(memoryview(len(body).to_bytes(4, "little") + body))
+        assert isinstance(message, m.Message)
+
+
+def test_an_oversized_frame_is_refused_from_its_header():
+    with pytest.raises(ProtocolError, match="past the limit"):
+        Parser().feed(memoryview(b"\xff\xff\xff\x7f"))
+
+
+CGROUPS = {
+    "v2, limited by an ancestor": {
+        "proc/self/cgroup": "0::/pod/app",
+        "sys/fs/cgroup/pod/app/cpu.max": "max 100000",
+        "sys/fs/cgroup/pod/app/memory.max": "max",
+        "sys/fs/cgroup/pod/cpu.max": "150000 100000",
+        "sys/fs/cgroup/pod/memory.max": "1000000",
+        "sys/fs/cgroup/pod/memory.current": "900",
+        "sys/fs/cgroup/pod/memory.stat": "anon 600\ninactive_file 200\nactive_file 100",
+    },
+    "v1, in a container that sees its own cgroup as the root": {
+        "proc/self/cgroup": "4:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc\n0::/",
+        "sys/fs/cgroup/cpu/cpu.cfs_quota_us": "150000",
+        "sys/fs/cgroup/cpu/cpu.cfs_period_us": "100000",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000000",
+        "sys/fs/cgroup/memory/memory.usage_in_bytes": "900",
+        "sys/fs/cgroup/memory/memory.stat": "inactive_file 1\ntotal_inactive_file 300",
+    },
+}
+
+
+@pytest.mark.parametrize("layout", CGROUPS)
+def test_cgroup_limits_are_honoured(tmp_path, layout):
+    for name, text in CGROUPS[layout].items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    cgroups = Cgroups(tmp_path)
+    total = resources.to_public(capacity(None, None, None, None, cgroups=cgroups))
+    assert total == {"cpu": 1, "memory": 1_000_000}
+    assert [cgroups.memory_in_use(folder) for folder in cgroups.memory_limits()] == [600]
+
+
+def test_without_cgroups_the_machine_is_the_limit(tmp_path):
+    total = resources.to_public(capacity(None, None, None, None, cgroups=Cgroups(tmp_path)))
+    assert 1 <= total["cpu"] <= os.cpu_count() and total["memory"] > 2**28

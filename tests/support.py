@@ -60,6 +60,33 @@ class Gate:
         return self.starts
 
 
+class Counter:
+    def __init__(self, start=0):
+        self.count = start
+
+    def add(self, amount):
+        self.count += amount
+        return self.count
+
+    def note(self, _):
+        return self.add(1)
+
+    def keep(self, state):
+        self.state = state
+
+    def make(self, factory):
+        self.state = factory()
+
+    def run(self, fn, *args):
+        return fn(*args)
+
+    def pid(self):
+        return os.getpid()
+
+    def node(self):
+        return ebbtide.context().node_id
+
+
 def echo(value):
     return value
 

@@ -1,5 +1,6 @@
 """Scheduling and scaling on a virtual clock, through the real state machines."""
 
+from ebbtide.head.settings import HeadSettings
 from ebbtide.model import messages as m
 from ebbtide.model.nodes import NodeState
 from ebbtide.node.pool import WORKER_IDLE_S
@@ -194,3 +195,75 @@ def test_idle_workers_are_reused_and_then_reaped():
         assert list(node.workers) == ["worker-1"]
     world.run(2)
     assert not node.workers
+
+
+def is_ready(client, group):
+    return getattr(client.news.get(group.id), "ready", False)
+
+
+def test_s9_broken_groups_do_not_hold_each_other_up():
+    world = World()
+    for _ in range(4):
+        world.start_node(node_type())
+    client = world.client()
+    older, younger = (client.group([{"cpu": 1}] * 2) for _ in range(2))
+    assert world.run(1, until=lambda: is_ready(client, older) and is_ready(client, younger))
+    doomed = [client.news[group.id].nodes[0] for group in (older, younger)]
+    for node in [node for node in world.nodes.values() if node.machine.id in doomed]:
+        node.crash()
+    world.run(2)
+    assert is_ready(client, older) and client.news[younger.id].nodes == [None, None]
+
+
+def test_s11_a_group_is_not_starved_by_a_stream_of_tasks():
+    world, _, client = fixed(2, cpu=2)
+    client.submit(1.0, 1000)
+    world.run(2.5)
+    group = client.group([{"cpu": 2}, {"cpu": 1}], "strict_spread")
+    assert world.run(1.1, until=lambda: is_ready(client, group))
+
+
+def test_s18_actors_launch_exactly_what_they_need():
+    world, manager, client = cluster(Conduct(boot_s=(5, 20)), cpu=4, max_nodes=10)
+    actors = [client.actor(cpu=1) for _ in range(16)]
+    finish(world, [client.submit(1, to=actor)[0] for actor in actors])
+    world.run(100)
+    assert len(manager.launches) == 4 and not manager.stops
+
+
+def test_s19_an_idle_node_is_kept_for_a_group_that_waits():
+    world, manager, client = cluster(Conduct(boot_s=(15, 15)), cpu=4, max_nodes=5, idle_timeout=5)
+    finish(world, client.submit(1))
+    world.run(1)
+    group = client.group([{"cpu": 4}] * 2)
+    assert world.run(15.1, until=lambda: is_ready(client, group))
+    assert len(manager.launches) == 2 and not manager.stops
+
+
+def test_an_actor_with_no_cpu_keeps_its_node():
+    world, manager, client = cluster(idle_timeout=1)
+    actor = client.actor(movable=True)
+    world.run(100)
+    assert len(manager.launches) == 1 and not manager.stops
+    client.ask(m.KillActor, actor.id)
+    assert world.run(2, until=lambda: manager.stops)
+
+
+def test_a_rejected_actor_is_placed_again_with_nothing_left_charged():
+    world, _, client = fixed(2)
+    first, second = world.nodes.values()
+    first.pause(1)
+    first.terminate()  # It is draining by the time that it reads the proposal.
+    [call] = client.submit(0.1, to=client.actor(cpu=1))
+    assert [lease.node for lease in world.head.machine.scheduler.ledger.leases.values()] == [
+        first.name
+    ]
+    finish(world, [call])
+    assert call.runs[0].node == second.name and len(world.head.machine.scheduler.ledger.leases) == 1
+
+
+def test_a_node_that_the_head_has_gone_silent_on_stops_serving():
+    world, _, _ = fixed(1)
+    world.head.pause(1000)
+    assert not world.run(HeadSettings().orphan_timeout - 2, until=lambda: not world.nodes)
+    assert world.run(4, until=lambda: not world.nodes)

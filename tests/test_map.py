@@ -94,3 +94,35 @@ def test_progress_bar(client, capsys):
 def test_bad_sizes(client):
     with pytest.raises(ValueError, match="buffersize"):
         client.map(echo, [1], buffersize=0)
+
+
+def test_objects_that_are_reused_are_fixed_item_by_item(client):
+    def refilled():
+        buffer = [0]
+        for buffer[0] in range(3000):
+            yield buffer
+
+    def refill(n, buffer=[0]):  # noqa: B006
+        buffer[0] = n
+        return buffer
+
+    assert list(client.map(sum, refilled())) == list(range(3000))
+    assert list(client.map(refill, range(3000))) == [[n] for n in range(3000)]
+    assert list(client.map(list.pop, [[1]] * 3000)) == [1] * 3000
+
+
+def test_an_item_that_cannot_be_unpickled_fails_alone(client):
+    class Bomb:
+        def __reduce__(self):
+            return int, ("boom",)
+
+    items = [Bomb() if n == 1500 else n for n in range(3000)]
+    results = client.map(lambda n: Bomb() if n == 2500 else n, items, return_exceptions=True)
+    assert [n for n, result in enumerate(results) if result != n] == [1500, 2500]
+
+
+def test_a_lazy_input_that_raises_does_so_after_its_results(client):
+    results = client.map(echo, (1 // (10 - n) for n in range(20)), buffersize=8)
+    assert len(list(itertools.islice(results, 10))) == 10
+    with pytest.raises(ZeroDivisionError):
+        next(results)

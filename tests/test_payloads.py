@@ -1,8 +1,10 @@
 """What crosses between processes: code, values and exceptions."""
 
+import functools
 import linecache
 import os
 import socket
+import sys
 import threading
 import traceback
 
@@ -211,3 +213,43 @@ def test_a_traceback_shows_the_source_of_a_notebook_cell(client, monkeypatch):
     exec(compile(source, "<cell 1>", "exec"), cell)
     remote = client.submit(cell["divide"]).exception().__cause__
     assert 'File "<cell 1>", line 2, in divide\n    return 1 / 0\n' in str(remote)
+
+
+def test_each_worker_has_its_own_random_stream(tmp_path):
+    source = """
+        import ebbtide
+        from random import gauss, random
+        from numpy.random import rand
+        def sample(_): return random(), gauss(), rand()
+        with ebbtide.LocalCluster(1, cpu=2).client() as client:
+            rows = list(client.map(sample, range(5000)))
+            for _ in range(50):
+                rows.append(client.submit(sample, 0).result())
+                rows.append([client.submit(fn).result() for fn in (random, gauss, rand)])
+        assert len({value for row in rows for value in row}) == 3 * 5100
+    """
+    run_script(tmp_path, source)
+
+
+def test_awkward_functions_and_exceptions(client, capsys):
+    @functools.singledispatch
+    def kind(_):
+        return "thing"
+
+    class Odd(Exception):
+        def __init__(self, a, b):
+            super().__init__(a + b)
+
+    def group():
+        sys.stdout.close()
+        raise ExceptionGroup("both", [KeyError(1), Odd(1, 2)])
+
+    kind.register(int, lambda _: "number")
+    assert client.submit(kind, 1).result() == "number"
+    assert [type(error) for error in client.submit(group).exception().exceptions] == [KeyError, Odd]
+    list(client.map(print, "ab"))
+    assert sorted(capsys.readouterr().out.split()) == ["a", "b"]
+
+
+def test_a_script_that_only_imports_exits_quietly(tmp_path):
+    assert run_script(tmp_path, "from ebbtide import Client, LocalCluster") == ""

@@ -8,12 +8,18 @@ import textwrap
 import pytest
 
 from ebbtide.client import losses
+from ebbtide.client.actor_calls import ActorCalls
 from ebbtide.client.machine import ClientMachine
+from ebbtide.head.actors import Actors
+from ebbtide.head.groups import Groups
 from ebbtide.head.machine import HeadMachine
 from ebbtide.head.membership import Membership
 from ebbtide.managers.machine import ManagerMachine
+from ebbtide.node.host import Host
 from ebbtide.node.lane import Lane
+from ebbtide.node.loans import Loans
 from ebbtide.node.machine import NodeMachine
+from ebbtide.node.port import Port
 from ebbtide.scheduling import placement
 from ebbtide.simulation import faults
 
@@ -36,7 +42,7 @@ BUGS = {
     "a node says that it is empty too soon": (
         NodeMachine,
         "_leave",
-        "self._beat(not self.owners",
+        "self._beat(state[1]",
         "self._beat(True",
     ),
     "a heartbeat frees leases that are on their way": (
@@ -47,13 +53,13 @@ BUGS = {
     ),
     "the end of a lease is never reported": (
         NodeMachine,
-        "_release",
+        "_free",
         "self._changed = True",
         "pass",
     ),
     "a dead client's demand stays": (
         HeadMachine,
-        "disconnected",
+        "_owner_gone",
         "self._set_demand(owner.id, [], now)",
         "pass",
     ),
@@ -69,6 +75,32 @@ BUGS = {
         ManagerMachine,
         "listed",
         " and instance.visible_at <= asked_at",
+        "",
+    ),
+    "an actor restarts while its old copy may live": (
+        Actors,
+        "decide",
+        "a.fence not in self.membership.unfenced",
+        "True",
+    ),
+    "a paused actor goes on serving": (Host, "flow", "self.phase is Phase.SERVING and", ""),
+    "a restart is silent": (ActorCalls, "_mourn", "if news:", "if False:"),
+    "a call overtakes one with a large value": (
+        Port,
+        "accept",
+        "not (parked and self.ordered)",
+        "True",
+    ),
+    "a removed group keeps its bundles": (
+        Groups,
+        "dismantle",
+        "self.release(lease, reason)",
+        "pass",
+    ),
+    "lent CPU is also passed up": (
+        Loans,
+        "decide",
+        " and not local and not scheduler.ledger.leases",
         "",
     ),
 }

@@ -4,7 +4,7 @@ import importlib
 
 from benchmarks.spec import Workload
 
-MODULES = ("calls", "footprint", "elastic")
+MODULES = ("calls", "footprint", "elastic", "stateful")
 
 
 def load_workloads() -> dict[str, Workload]:

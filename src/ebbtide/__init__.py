@@ -3,11 +3,14 @@
 import importlib
 
 from ebbtide.model.errors import (
+    ActorLost,
     AuthError,
     ClusterUnavailable,
     ConfigError,
     EbbtideError,
+    NotFound,
     PayloadTooLarge,
+    Refused,
     RemoteError,
     SchedulingWarning,
     TaskTimeout,
@@ -18,23 +21,32 @@ from ebbtide.model.errors import (
 
 TYPE_CHECKING = False  # Importing typing would take longer than all the rest.
 if TYPE_CHECKING:
+    from ebbtide.api.actors import Actor
     from ebbtide.api.client import Client
     from ebbtide.api.cluster import LocalCluster
+    from ebbtide.api.groups import Group
     from ebbtide.client.future import Future
+    from ebbtide.client.values import Shared
     from ebbtide.node.context import context
 
 __version__ = "0.1.0"
 __all__ = [
+    "Actor",
+    "ActorLost",
     "AuthError",
     "Client",
     "ClusterUnavailable",
     "ConfigError",
     "EbbtideError",
     "Future",
+    "Group",
     "LocalCluster",
+    "NotFound",
     "PayloadTooLarge",
+    "Refused",
     "RemoteError",
     "SchedulingWarning",
+    "Shared",
     "TaskTimeout",
     "Unschedulable",
     "VersionMismatch",
@@ -44,6 +56,9 @@ __all__ = [
 
 # Loaded on first use, so that `import ebbtide` costs nothing and a node loads no client.
 _HOMES = {
+    "Actor": "ebbtide.api.actors",
+    "Group": "ebbtide.api.groups",
+    "Shared": "ebbtide.client.values",
     "Client": "ebbtide.api.client",
     "LocalCluster": "ebbtide.api.cluster",
     "Future": "ebbtide.client.future",

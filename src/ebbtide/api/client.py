@@ -3,37 +3,47 @@
 from __future__ import annotations
 
 import concurrent.futures
-import copy
 import operator
 import os
+import sys
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
+from ebbtide.api import actors, groups
+from ebbtide.api.actors import Actor
+from ebbtide.api.groups import Group
+from ebbtide.api.handle import Handle
 from ebbtide.api.private import PrivateHead
 from ebbtide.client.future import Future
 from ebbtide.model import messages as m
 from ebbtide.model.errors import AuthError
 from ebbtide.model.nodes import NodeState
-from ebbtide.model.options import DEFAULT_MAX_PAYLOAD, Options, terms_of
-from ebbtide.model.resources import checked_count, checked_number, parse_size
+from ebbtide.model.options import DEFAULT_MAX_PAYLOAD, Options, misplaced, terms_of, traits_of
+from ebbtide.model.resources import checked_count, checked_number, checked_text, parse_size
+from ebbtide.model.shape import Strategy
 from ebbtide.model.status import DrainReport, Node, Status
 from ebbtide.wire import addresses, tokens
 
 if TYPE_CHECKING:
     from ebbtide.client.mapping import Mapping
     from ebbtide.client.session import Session
+    from ebbtide.client.values import Shared
 
+_DEFAULT_TERMS = terms_of({})
 T = TypeVar("T")
+H = TypeVar("H", bound=Handle)
 
 
 class Client(concurrent.futures.Executor):
     """Runs calls on a cluster. Safe from many threads.
 
     With no address, and no `EBBTIDE_ADDRESS`, it starts a private cluster on this machine, which
-    ends when the client does. `max_payload` limits the size of any one argument list or result.
+    ends when the client does. Inside a task it joins the task's cluster.
+
+    `max_payload` limits the size of any one argument list or result.
     """
 
     def __init__(
@@ -48,25 +58,35 @@ class Client(concurrent.futures.Executor):
             raise ValueError(
                 f"max_payload must be at least {m.INLINE_BYTES:,} bytes, not {limit:,}"
             )
+        self._options: Options = {}
+        self._terms = _DEFAULT_TERMS
+        self._not_for_tasks: str | None = None
+        self._root: Client | None = None  # What a view keeps alive.
+        if address is None and _inside_a_worker():
+            from ebbtide.api import nested
+
+            self._session = nested.session()
+            return
         if address is None:
             address = os.environ.get(tokens.ADDRESS_VARIABLE) or None
         self._session = _connect(address, token, limit)
-        self._options: Options = {}
-        self._terms = terms_of({})
-        self._root: Client | None = None  # What a view keeps alive.
         # As with the standard pool, a client that is dropped ends once its calls have finished.
         weakref.finalize(self, self._session.shutdown, wait=False).atexit = False
 
     def options(self, **options: Unpack[Options]) -> Self:
-        """A view of this client whose calls have these options, on top of any that it has."""
-        view = copy.copy(self)
-        view._root = self._root or self
+        """A view of this client whose work has these options, on top of any that it has."""
+        view = object.__new__(type(self))
+        view._session, view._root = self._session, self._root or self
         view._options = self._options | options
         view._terms = terms_of(view._options)
+        view._not_for_tasks = misplaced(view._options, "task")
+        traits_of(view._options)
         return view
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """Run `fn(*args, **kwargs)`. A future among the arguments stands for its value."""
+        if self._not_for_tasks:
+            raise TypeError(self._not_for_tasks)
         return self._session.submit(self._terms, fn, args, kwargs)
 
     def map(
@@ -85,6 +105,8 @@ class Client(concurrent.futures.Executor):
         results it runs. `chunksize` is an upper bound. `timeout` is for the whole map.
         """
         self._session.check_open()
+        if self._not_for_tasks:
+            raise TypeError(self._not_for_tasks)
         deadline = None if timeout is None else time.monotonic() + timeout
         for name, size in (("chunksize", chunksize), ("buffersize", buffersize)):
             if size is not None:
@@ -100,12 +122,43 @@ class Client(concurrent.futures.Executor):
             raise
         return results
 
+    def put(self, value: Any) -> Shared:
+        """Fix a value now, to send to each node once. Its arrays are read-only in tasks."""
+        self._session.check_open()
+        return self._session.values.put(value)
+
+    def actor(self, cls: type, /, *args: Any, **kwargs: Any) -> Actor:
+        """Start `cls(*args, **kwargs)` in a process of its own. It returns before that has run."""
+        return self._keep(actors.create(self._session, self._options, cls, args, kwargs))
+
+    def get_actor(self, name: str) -> Actor:
+        info = self._session.ask(m.ActorInfo, m.FindActor, checked_text(name)).result()
+        return self._keep(
+            Actor(info.id, info.title, info.methods, self._session.address, self._session)
+        )
+
+    def kill(self, actor: Actor) -> None:
+        """End an actor and its subprocesses, with no restart. Its unfinished calls fail."""
+        if not isinstance(actor, Actor):
+            raise TypeError(f"expected an actor, not {actor!r}")
+        self._session.ask(None, m.KillActor, actor._known_id()).result()
+
+    def group(self, bundles: groups.Bundles, strategy: Strategy = "pack") -> Group:
+        """Reserve bundles such as `{"cpu": 1}`, all or none. It returns before they are placed."""
+        return self._keep(groups.create(self._session, self._options, bundles, strategy))
+
+    def _keep(self, handle: H) -> H:
+        handle._keeps = self
+        return handle
+
     def cancel(self, future: concurrent.futures.Future[Any]) -> bool:
         """Cancel a call, and kill it if it is running. False if it had already finished."""
         return self._own(future).stop()
 
-    def why(self, thing: concurrent.futures.Future[Any] | Node | str) -> str:
-        """Why a call has not finished, or why a node has not left."""
+    def why(self, thing: concurrent.futures.Future[Any] | Actor | Group | Node | str) -> str:
+        """Why a call, actor or group is waiting, or why a node has not left."""
+        if isinstance(thing, Handle):
+            return str(self._session.ask(str, m.WhyResident, thing._known_id()).result())
         if isinstance(thing, Node | str):
             return str(self._session.ask(str, m.WhyNode, _node_id(thing)).result())
         return self._session.why(self._own(thing))
@@ -145,10 +198,24 @@ class Client(concurrent.futures.Executor):
         options = "".join(f" {name}={value!r}" for name, value in self._options.items())
         return f"<ebbtide.Client {self._session.address}{options}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In a task it is that task's own client, with the same options."""
+        return _inner_client, (self._options,)
+
     def _own(self, future: object) -> Future[Any]:
         if not isinstance(future, Future) or future.source is not self._session:
             raise TypeError(f"expected a future of this client, not {future!r}")
         return future
+
+
+def _inside_a_worker() -> bool:
+    return getattr(sys.modules.get("ebbtide.node.context"), "habitat", None) is not None
+
+
+def _inner_client(options: Options) -> Client:
+    if not _inside_a_worker():
+        raise TypeError("a client can be passed to a task, but cannot be unpickled anywhere else")
+    return Client().options(**options)
 
 
 def _connect(address: str | None, token: str | None, max_payload: int) -> Session:
@@ -172,7 +239,7 @@ def _connect(address: str | None, token: str | None, max_payload: int) -> Sessio
 def _node_id(node: Node | str) -> str:
     if not isinstance(node, Node | str):
         raise TypeError(f"expected a node or its id, not {node!r}")
-    return node if isinstance(node, str) else node.id
+    return checked_text(node) if isinstance(node, str) else node.id
 
 
 def _with_bar(

@@ -2,24 +2,26 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
 from ebbtide.head.settings import HeadSettings
 from ebbtide.model.errors import ConfigError
-from ebbtide.model.nodes import TYPE_NAME, NodeType, check_limits
+from ebbtide.model.nodes import NodeType, check_limits, check_type_name
 from ebbtide.node.measure import capacity
 
 Seconds = Annotated[float, Meta(ge=0)]
 Count = Annotated[int, Meta(ge=0)]
+# Loaded before workers are forked, so that a client inside a task starts at once.
+PRELOAD = ["ebbtide.api.nested", "ebbtide.api.client"]
 _DEFAULTS = HeadSettings()
 
 
 class ManagerConfig(Struct, forbid_unknown_fields=True):
-    name: Annotated[str, Meta(pattern=TYPE_NAME)]
-    provider: Literal["local"] = "local"
+    name: str
+    provider: str = "local"
     cpu: float | None = None
     gpu: float | None = None
     memory: int | str | None = None
@@ -32,6 +34,9 @@ class ManagerConfig(Struct, forbid_unknown_fields=True):
     python: str = sys.executable
 
     def __post_init__(self) -> None:
+        check_type_name(self.name)
+        if self.provider != "local":
+            raise ValueError(f"the provider must be 'local', not {self.provider!r}")
         if self.max_nodes is None:
             self.max_nodes = max(1, self.min_nodes)
         check_limits(self.min_nodes, self.max_nodes)
@@ -55,6 +60,7 @@ class HeadConfig(Struct, forbid_unknown_fields=True):
     manager: list[ManagerConfig] = []
     heartbeat_timeout: Annotated[float, Meta(gt=0)] = _DEFAULTS.heartbeat_timeout
     fit_timeout: Seconds = _DEFAULTS.fit_timeout
+    orphan_timeout: Annotated[float, Meta(ge=5)] = _DEFAULTS.orphan_timeout
 
     def __post_init__(self) -> None:
         names = [manager.name for manager in self.manager]

@@ -68,6 +68,8 @@ class PrivateHead:
 
 
 def _stop_all() -> None:
+    if not _running:
+        return
     from ebbtide.client.session import finish_all
 
     try:

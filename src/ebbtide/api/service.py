@@ -12,7 +12,7 @@ from functools import partial
 import msgspec
 import uvloop
 
-from ebbtide.api.config import HeadConfig, ManagerConfig
+from ebbtide.api.config import PRELOAD, HeadConfig, ManagerConfig
 from ebbtide.head.settings import HeadSettings
 from ebbtide.head.shell import HeadShell
 from ebbtide.managers.local import LocalProvider
@@ -21,6 +21,7 @@ from ebbtide.managers.shell import ManagerShell
 from ebbtide.model.launch import NodeConfig, python_command
 from ebbtide.model.machine import HEAD, Exit
 from ebbtide.model.resources import MEMORY
+from ebbtide.node import gpus
 from ebbtide.wire import addresses, tokens
 from ebbtide.wire.limits import raise_file_limit
 
@@ -36,7 +37,9 @@ def run(config: HeadConfig, listener: socket.socket, token: str, lifeline: int |
 async def _serve(
     config: HeadConfig, listener: socket.socket, token: str, lifeline: int | None
 ) -> Exit:
-    head = HeadShell(HeadSettings(config.heartbeat_timeout, config.fit_timeout))
+    head = HeadShell(
+        HeadSettings(config.heartbeat_timeout, config.fit_timeout, config.orphan_timeout)
+    )
     head.stop_on_errors()
     loop = asyncio.get_running_loop()
 
@@ -63,13 +66,23 @@ async def _serve(
 
 
 def _manage(head: HeadShell, config: ManagerConfig, address: str, token: str) -> ManagerShell:
-    manager = ManagerShell(config.node_type(), LocalProvider(), _recipe(config, address, token))
+    manager = ManagerShell(
+        config.node_type(), _local_provider(config), _recipe(config, address, token)
+    )
     ours, theirs = socket.socketpair()
     manager.attach(theirs, HEAD)
     manager.step()
     # Read its offer now, so that no client finds the cluster without its node types.
     head.attach(ours).read()
     return manager
+
+
+def _local_provider(config: ManagerConfig) -> LocalProvider:
+    """Its nodes divide the machine's GPUs among them, if there are enough to go round."""
+    each, nodes = len(gpus.device_ids(config.node_type().total)), config.max_nodes or 0
+    devices = gpus.detect() if each and nodes > 1 else []
+    starts = range(0, each * nodes, each) if 0 < each * nodes <= len(devices) else ()
+    return LocalProvider([{gpus.VISIBLE: ",".join(devices[n : n + each])} for n in starts])
 
 
 def _recipe(config: ManagerConfig, address: str, token: str) -> Callable[[str], Launch]:
@@ -82,6 +95,7 @@ def _recipe(config: ManagerConfig, address: str, token: str) -> Callable[[str], 
         type=config.name,
         labels=config.labels,
         manager=config.name,
+        preload=PRELOAD,
         # Clients of an exposed head must be able to reach its local nodes too.
         listen=None if addresses.is_loopback(host) else addresses.join(host, 0),
         memory_limit=None if config.memory is None else total.get(MEMORY),

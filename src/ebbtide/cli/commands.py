@@ -1,7 +1,6 @@
 """The commands and their options. Each imports what it needs, so that all start quickly."""
 
 import logging
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -56,7 +55,7 @@ def head(
 def node(
     address: Address = DEFAULT_ADDRESS,
     cpu: Annotated[float | None, Option(help="Default: all that it may use.")] = None,
-    gpu: float | None = None,
+    gpu: Annotated[float | None, Option(help="Default: those that NVML finds.")] = None,
     memory: Annotated[str | None, Option(help="Such as 16GiB. Enforced if given.")] = None,
     resource: Annotated[list[str] | None, Option(metavar="NAME=N", help="Repeatable.")] = None,
     label: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Repeatable.")] = None,
@@ -68,18 +67,20 @@ def node(
     state_dir: StateDir = None,
 ) -> None:
     """Offer this machine to a head. SIGTERM or Ctrl-C drains it. Reads EBBTIDE_TOKEN."""
+    from ebbtide.api.config import PRELOAD
     from ebbtide.model.launch import NodeConfig
-    from ebbtide.model.nodes import TYPE_NAME
+    from ebbtide.model.nodes import check_type_name
     from ebbtide.model.resources import MEMORY
     from ebbtide.node import main
     from ebbtide.node.measure import capacity
 
-    if not re.fullmatch(TYPE_NAME, type):
-        raise typer.BadParameter("use up to 40 of a-z, 0-9 and -", param_hint="--type")
+    check_type_name(type)
     total = capacity(cpu, gpu, memory, _pairs(resource, "--resource", float))
     limit = None if memory is None else total.get(MEMORY)
     labels = _pairs(label, "--label", str)
-    config = NodeConfig(address, total, type, labels, listen=listen, memory_limit=limit)
+    config = NodeConfig(
+        address, total, type, labels, listen=listen, memory_limit=limit, preload=PRELOAD
+    )
     _log_to_terminal()
     _finish(main.run(config, state.find_token(state_dir)))
 

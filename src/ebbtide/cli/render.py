@@ -13,7 +13,8 @@ def as_json(value: object) -> None:
 def drain(report: DrainReport) -> None:
     print(
         f"{report.node} left after {report.seconds:.1f} s. Calls finished: {report.finished}, "
-        f"handed back: {report.handed_back}, interrupted: {report.interrupted}."
+        f"handed back: {report.handed_back}, interrupted: {report.interrupted}. "
+        f"Actors moved: {report.moved}."
     )
 
 
@@ -34,6 +35,8 @@ def status(cluster: Status) -> None:
             for pool in cluster.managers
         ],
     )
+    _table(("Actor", "State"), [(actor.title, actor.state) for actor in cluster.actors])
+    _table(("Group", "State"), [(group.id, group.state) for group in cluster.groups])
     if not cluster.waiting:
         print("Nothing is waiting.")
     _table(

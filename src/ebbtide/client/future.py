@@ -26,7 +26,9 @@ class Source(Protocol):
 
     def withdraw(self, task: Any, kill: bool) -> None: ...
     def call_back(self, callback: Callable[[Any], object], future: Any) -> Hook: ...
-    def before_wait(self) -> None: ...
+    def wait_begins(self) -> None: ...
+    def wait_ends(self) -> None: ...
+    def new_watchers(self) -> list[Any]: ...
 
 
 class Future(concurrent.futures.Future[T]):
@@ -47,7 +49,7 @@ class Future(concurrent.futures.Future[T]):
     @property
     def _waiters(self) -> list[Any]:  # type: ignore[override]
         if self._watchers is None:
-            self._watchers = []
+            self._watchers = self.source.new_watchers()
         return self._watchers
 
     def result(self, timeout: float | None = None) -> T:
@@ -70,9 +72,10 @@ class Future(concurrent.futures.Future[T]):
         gate.acquire()
         if self.when_done(hook := gate.release):
             try:
-                self.source.before_wait()
+                self.source.wait_begins()
                 gate.acquire(True, -1 if timeout is None else min(max(timeout, 0), 1e9))
             finally:
+                self.source.wait_ends()
                 with self._condition:
                     if self._hooks:
                         self._hooks.remove(hook)
@@ -140,7 +143,9 @@ class Future(concurrent.futures.Future[T]):
         return asyncio.wrap_future(self).__await__()
 
     def __reduce__(self) -> Any:
-        raise TypeError("a future can be an argument of a call, but cannot be pickled otherwise")
+        raise TypeError(
+            "a future can be an argument of a call, but cannot leave its client otherwise"
+        )
 
 
 def start(tasks: list[Task]) -> list[Call]:

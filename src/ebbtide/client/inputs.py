@@ -25,11 +25,13 @@ class Held:
         values: Values,
         post: Callable[[Callable[[], None]], None],
         release: Callable[[Task], None],
+        drop: Callable[[Task], None],
     ) -> None:
         self.tasks: dict[Task, int] = {}  # How many inputs each still lacks.
         self._values = values
         self._post = post
         self._release = release
+        self._drop = drop
 
     def add(self, task: Task, inputs: list[Input]) -> None:
         if task.dead:
@@ -59,7 +61,9 @@ class Held:
         del self.tasks[task]
         if error is None:
             self._release(task)
-        elif needed.future.cancelled():
+            return
+        self._drop(task)
+        if needed.future.cancelled():
             cancel(task)
         else:
             fail(task, error)

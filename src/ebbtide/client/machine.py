@@ -9,6 +9,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from ebbtide.client import losses
+from ebbtide.client.actor_calls import ActorCalls
+from ebbtide.client.demand import RESTATE_AFTER_S, Demand
+from ebbtide.client.dispatch import Dispatcher
 from ebbtide.client.tasks import (
     Dial,
     Fail,
@@ -18,84 +21,103 @@ from ebbtide.client.tasks import (
     Requeued,
     Route,
     Settle,
-    Submit,
     Task,
-    Transfer,
     Warn,
+    Whereabouts,
 )
 from ebbtide.model import messages as m
 from ebbtide.model.errors import Unschedulable
 from ebbtide.model.machine import HEAD, NEVER, Close, Exit, Machine, Peer
+from ebbtide.model.options import Terms
 from ebbtide.model.shape import Shape
 
-# Demand that does not need the head to act at once is stated after this long.
-RESTATE_AFTER_S = 0.02
-BRIEF_S = 0.0001
 FIRST_REDIAL_S = 0.1
 MAX_REDIAL_S = 5.0
 WARN_AFTER_DIALS = 4
 # How long to wait for the head to say why a node was lost, before failing calls without that.
 POST_MORTEM_S = 1.0
-# Pieces of one block of `map` in flight per slot, while the right size is still being learnt.
-_PIECES_PER_SLOT = 3
 _MAX_IDLE_QUEUES = 1024
 _RAISED, _SHORTENED = m.Outcome.RAISED, m.Outcome.SHORTENED
 
 
 class ClientMachine(Machine):
-    def __init__(self, client_id: str, environment: m.Environment) -> None:
+    def __init__(
+        self,
+        client_id: str,
+        environment: m.Environment,
+        home: m.Route | None = None,
+        worker: str | None = None,
+    ) -> None:
+        """A client inside a task or actor has a home node, and is in one of its workers."""
         super().__init__()
         self.id = client_id
         self.ids = itertools.count(1)
         self.queues: dict[int, Queue] = {}
         self.routes: dict[str, Route] = {}
+        self.demand = Demand(self.commands, home.node if home else None)
         self._environment = environment
-        self._by_shape: dict[Shape, Queue] = {}
-        self._active: dict[int, Queue] = {}  # Those with calls, or that the head thinks have.
+        self._home, self._worker = home.node if home else "", worker
+        self._dispatcher = Dispatcher(self.commands, self.ids)
+        self._actor_calls = ActorCalls(self.commands, self.routes)
+        self._by_target: dict[Shape | str, Queue] = {}
         self._stirred: dict[Queue, None] = {}
-        self._beat_s = 0.5
+        self._after_demand: list[m.Message] = []
+        self._turn = 0
+        self._prune_above = _MAX_IDLE_QUEUES
         self._fit_timeout_s = 0.0
-        self._demand_at = self._timer_at = NEVER
+        self._timer_at = NEVER
         self.send(HEAD, m.Hello(client_id))
+        if home is not None:
+            self._from_head(home, 0.0)
 
     def tasks(self) -> list[Task]:
         """Every call that has been submitted and has not been settled or cancelled."""
         found = [task for route in self.routes.values() for task in route.doomed]
-        for queue in self._active.values():
+        for queue in self.queues.values():
             found += queue.tasks
             found += (task for lane in queue.lanes.values() for task in lane.sent.values())
         return [task for task in found if not task.dead]
 
-    def idle(self) -> bool:
-        return not any(route.doomed for route in self.routes.values()) and not any(
-            queue.queued or any(not t.dead for n in queue.lanes.values() for t in n.sent.values())
-            for queue in self._active.values()
-        )
+    def idle(self, group: str | None = None) -> bool:
+        queues = (q for q in self.queues.values() if group in (None, q.shape.group))
+        return not any(q.busy for q in queues) and not any(r.doomed for r in self.routes.values())
 
     # The caller
 
     def submit(self, tasks: Iterable[Task], now: float) -> None:
-        terms = None
+        terms, turn = None, self._turn
         for task in tasks:
             if task.terms is not terms:
                 terms = task.terms
-                queue = self._by_shape.get(terms.shape) or self._new_queue(terms.shape)
-                self._active[queue.id] = queue
+                queue = self._by_target.get(terms.actor or terms.shape) or self._new_queue(terms)
                 self._stirred[queue] = None
+                if queue.actor is None:
+                    self.demand.active[queue.id] = queue
                 if queue.unfit is not None:
                     self._timer_at = now
             if not task.dead:
-                task.queue, task.queued_at = queue, now
+                task.queue, task.queued_at, task.turn = queue, now, (turn := turn + 1)
                 queue.tasks.append(task)
                 queue.queued += 1 if task.job is None else task.items
+        self._turn = turn
 
-    def _new_queue(self, shape: Shape) -> Queue:
-        if len(self.queues) > len(self._active) + _MAX_IDLE_QUEUES:
-            self.queues = {n: q for n, q in self.queues.items() if n in self._active or q.lanes}
-            self._by_shape = {queue.shape: queue for queue in self.queues.values()}
-        queue = self._by_shape[shape] = Queue(next(self.ids), shape)
-        self.queues[queue.id] = queue
+    def _new_queue(self, terms: Terms) -> Queue:
+        if len(self.queues) > self._prune_above:
+            for target, old in list(self._by_target.items()):
+                remembers = old.actor is not None and old.actor.opened and not old.actor.ended
+                if not (old.id in self.demand.active or old.lanes or old.queued or remembers):
+                    del self._by_target[target], self.queues[old.id]
+            self._prune_above = 2 * len(self.queues) + _MAX_IDLE_QUEUES
+        queue = Queue(
+            next(self.ids), terms.shape, Whereabouts(terms.actor) if terms.actor else None
+        )
+        self.queues[queue.id] = self._by_target[terms.actor or terms.shape] = queue
         return queue
+
+    def unblock(self, task: Task) -> None:
+        task.blocked = False
+        if task.queue is not None:
+            self._stirred[task.queue] = None
 
     def cancel(self, tasks: Iterable[Task], kill: bool) -> None:
         recalls: dict[tuple[str, int], list[int]] = {}
@@ -124,16 +146,23 @@ class ClientMachine(Machine):
             if route.connected:
                 self._attach(route)
 
-    def why(self, task: Task, now: float) -> str | None:
-        """Why a call has not finished, or None if that is for the head to say."""
+    def why(self, task: Task, question: int, now: float) -> str | None:
+        """Why a call has not finished, or None if the head has been asked, under that number."""
+        queue = task.queue
         if task.lane is not None:
             return f"it has been sent to node {task.lane.node.id}, which runs it"
-        if task.queue is None:
+        if queue is None:
             return "its node was lost, and the head is being asked why"
         for route in self.routes.values():
-            if route.error is not None and not task.queue.lanes:
-                return f"it has a lease on node {route.id}, but {route.error}"
-        self._demand_at = now
+            if route.error is not None and not queue.lanes:
+                return f"it is to run on node {route.id}, but {route.error}"
+        if queue.actor is None:
+            self.demand.due_at = now
+            self._after_demand.append(m.WhyShape(question, queue.id))
+        elif queue.slots:
+            return "it is behind earlier calls to the same actor"
+        else:
+            self._after_demand.append(m.WhyResident(question, queue.actor.id))
         return None
 
     # The head and the nodes
@@ -145,38 +174,48 @@ class ClientMachine(Machine):
             elif type(message) is m.Report:
                 self._report(self.routes[peer], message)  # type: ignore[index]
             elif type(message) is m.Leaving:
-                self.routes[peer].leaving = True  # type: ignore[index]
+                self.routes[str(peer)].leaving = True
+            elif type(message) is m.Shed:
+                self._shed(self.routes[str(peer)], message.keys)
             elif type(message) is m.Goodbye:
-                route = self.routes.pop(peer)  # type: ignore[arg-type]
-                self._hang_up(route, started=False)
+                self._hang_up(self.routes.pop(str(peer)), started=False)
                 return
 
     def _from_head(self, message: m.Message, now: float) -> None:
-        match message:
-            case m.Route(node, address):
-                self.routes[node] = Route(node, address)
-                self.commands.append(Dial(node, address))
-            case m.NodeGone(node, reason) if node in self.routes:
-                route = self.routes.pop(node)
-                self._hang_up(route, started=True)
-                self._fail_doomed(route, reason)
-            case m.Unfit(reasons):
-                self._judged(reasons, now)
-            case m.Notice(text):
-                self.commands.append(Warn(text))
-            case m.Welcome(_, beat_s, fit_timeout_s):
-                self._beat_s, self._fit_timeout_s = beat_s, fit_timeout_s
+        if type(message) is m.ActorAt or type(message) is m.Ended:
+            if (queue := self._by_target.get(message.resident)) and queue.actor:
+                self._actor_calls.hear(queue, queue.actor, message)
+                self._stirred[queue] = None
+        elif type(message) is m.Route and message.node not in self.routes:
+            self.routes[message.node] = Route(message.node, message.address)
+            self.commands.append(Dial(message.node, message.address))
+        elif type(message) is m.NodeGone and message.node in self.routes:
+            route = self.routes.pop(message.node)
+            self._hang_up(route, started=True)
+            self._fail_doomed(route, message.reason)
+        elif type(message) is m.Contended:
+            self.demand.contended(now)
+        elif type(message) is m.Unfit:
+            self._judged(message, now)
+        elif type(message) is m.Notice:
+            self.commands.append(Warn(message.text))
+        elif type(message) is m.Welcome:
+            self.demand.beat_s, self._fit_timeout_s = message.heartbeat_s, message.fit_timeout_s
 
-    def connected(self, node: str, round_trip_s: float) -> None:
+    def connected(self, node: str, round_trip_s: float, now: float) -> None:
         if (route := self.routes.get(node)) is None:
             self.commands.append(Close(node))
             return
         route.connected, route.failures, route.error = True, 0, None
         route.round_trip_s = round_trip_s
         self._attach(route)
+        if node == self._home:
+            self.demand.reconnected(now)
+        self._stirred |= dict.fromkeys(q for q in self.queues.values() if q.actor and q.queued)
 
     def _attach(self, route: Route) -> None:
-        self.send(route.id, m.Attach(self.id, self._environment, route.round_trip_s))
+        worker = self._worker if route.id == self._home else None
+        self.send(route.id, m.Attach(self.id, self._environment, route.round_trip_s, worker))
 
     def dial_failed(self, node: str, error: str, now: float) -> None:
         if route := self.routes.get(node):
@@ -193,7 +232,7 @@ class ClientMachine(Machine):
     def disconnected(self, peer: Peer, now: float) -> None:
         if peer == HEAD:
             self.commands.append(Exit("the connection to the head was lost", planned=False))
-        elif route := self.routes.get(peer):  # type: ignore[arg-type]
+        elif route := self.routes.get(str(peer)):
             self._hang_up(route, started=True)
             route.doom_at = min(route.doom_at, now + POST_MORTEM_S)
             self._redial(route, now)
@@ -205,6 +244,8 @@ class ClientMachine(Machine):
         self.commands.append(Close(route.id))
         outcome = m.Outcome.EVICTED if route.leaving else m.Outcome.CRASHED
         for queue in self.queues.values():
+            if queue.actor is not None and queue.actor.node == route.id:
+                queue.actor.opened = None
             if lane := queue.lanes.pop(route.id, None):
                 queue.sent -= len(lane.sent)
                 self._stirred[queue] = None
@@ -217,19 +258,37 @@ class ClientMachine(Machine):
                     else:
                         task.queue = task.lane = None
                         route.doomed.append(task)
-                queue.put_back(again)
+                self._requeue(queue, again)
         if not started:
             self._fail_doomed(route, "its connection closed")
 
+    def _requeue(self, queue: Queue, tasks: list[Task]) -> None:
+        if queue.actor is None:
+            queue.put_back(tasks)
+        else:
+            self._actor_calls.came_back(queue, queue.actor, tasks)
+
     def _fail_doomed(self, route: Route, reason: str) -> None:
         doomed, route.doomed, route.doom_at = route.doomed, [], NEVER
-        for task in doomed:
-            if not task.dead:
-                self._fail(task, m.Outcome.CRASHED, f"node {route.id} was lost: {reason}")
+        reason = f"node {route.id} was lost: {reason}"
+        for task in (task for task in doomed if not task.dead):
+            if task.terms.actor is None:
+                self._fail(task, m.Outcome.CRASHED, reason)
+            else:
+                queue = self._by_target.get(task.terms.actor) or self._new_queue(task.terms)
+                self._actor_calls.interrupted(queue.actor or Whereabouts(""), task, reason)
 
     def _fail(self, task: Task, outcome: m.Outcome, reason: str) -> None:
         task.dead = True
         self.commands.append(Fail(task, losses.error_for(task, outcome, reason)))
+
+    def _shed(self, route: Route, keys: list[int]) -> None:
+        spare = route.known.intersection(keys)
+        for queue in self.queues.values():
+            for task in queue.lanes[route.id].sent.values() if route.id in queue.lanes else ():
+                spare.difference_update(value.key for value in task.values)
+        route.known -= spare
+        self.send(route.id, m.Forget(sorted(spare)))
 
     def _report(self, route: Route, report: m.Report) -> None:
         queue = self.queues.get(report.shape_id)
@@ -238,12 +297,14 @@ class ClientMachine(Machine):
         lane = queue.lanes.get(route.id)
         if lane is None:
             lane = queue.lanes[route.id] = Lane(route)
-        lane.slots, lane.window = report.slots, report.window
+        lane.slots, lane.window, lane.borrowed = report.slots, report.window, report.borrowed
+        if (actor := queue.actor) and (actor.node != route.id or actor.opened != actor.lease):
+            lane.slots = 0
         queue.duration_s = report.duration_s or queue.duration_s
         queue.sent -= len(lane.sent)
         if report.returned:
             back = [t for n in report.returned if (t := lane.sent.get(n)) and not t.dead]
-            queue.put_back(back)
+            self._requeue(queue, back)
             self.commands.append(Requeued(back))
         if report.done:
             self._results(queue, lane, report.done)
@@ -281,61 +342,74 @@ class ClientMachine(Machine):
             task.call = task.part(task.call.id, 0, items).call
 
     def _lost(self, queue: Queue, task: Task, done: m.Done) -> None:
+        if queue.actor is not None:
+            return self._actor_calls.crashed(queue, queue.actor, task, done.data.decode())
         again = []
         for part, loss in losses.apportion(task, done.outcome, done.items, self.ids):
             if loss is None or (loss is not m.Outcome.TIMED_OUT and losses.charge(part, loss)):
                 again.append(part)
             else:
                 self._fail(part, loss, done.data.decode())
-        queue.put_back(again)
+        return queue.put_back(again)
 
     # Work that nothing fits
 
-    def _judged(self, reasons: dict[int, str], now: float) -> None:
-        for queue in self._active.values():
-            reason = reasons.get(queue.id)
+    def _judged(self, verdicts: m.Unfit, now: float) -> None:
+        for queue in self.demand.active.values():
+            reason, queue.final = verdicts.reasons.get(queue.id), queue.id in verdicts.final
             if reason is not None and queue.unfit is None:
-                queue.unfit_since = self._timer_at = now
-                patience = max(map(self._patience, queue.live()), default=0)
-                if patience:
+                queue.unfit_since = now
+                patience = max((self._patience(queue, task) for task in queue.live()), default=0)
+                if patience and not queue.slots:
                     text = f"{reason}. Waiting up to {patience:g} s for a node that fits."
                     self.commands.append(Warn(text))
-            queue.unfit = reason
+            queue.unfit, self._timer_at = reason, now
 
-    def _patience(self, task: Task) -> float:
+    def _patience(self, queue: Queue, task: Task) -> float:
+        if queue.final:
+            return 0.0
         return self._fit_timeout_s if task.terms.fit_timeout is None else task.terms.fit_timeout
 
     def _give_up(self, queue: Queue, reason: str, now: float) -> None:
+        soon = now + RESTATE_AFTER_S
+        if any(lane.borrowed for lane in queue.lanes.values()):  # They are running on a loan.
+            self._timer_at = min(self._timer_at, soon)
+            return
         for task in queue.live():
-            due = max(task.queued_at, queue.unfit_since) + self._patience(task)
+            due = max(task.queued_at, queue.unfit_since) + self._patience(queue, task)
             if due <= now:
                 self.cancel([task], kill=False)
                 self.commands.append(Fail(task, Unschedulable(reason)))
+                self.demand.due_at = now  # So that later calls are judged afresh.
             else:
-                self._timer_at = min(self._timer_at, max(due, now + RESTATE_AFTER_S))
+                self._timer_at = min(self._timer_at, max(due, soon))
 
     # Decisions
 
     def decide(self, now: float) -> None:
+        demand = self.demand
         if now >= self._timer_at:
             self._run_timers(now)
         while self._stirred:
             queue = self._stirred.popitem()[0]
-            slots = 0
-            for lane in queue.lanes.values():
-                slots += lane.slots
+            if queue.actor is not None:
+                self._actor_calls.tend(queue, queue.actor)
+            slots = queue.slots
             if not queue.queued:
                 queue.tasks.clear()
             elif slots:
-                self._dispatch(queue, slots)
-            count, stated = queue.queued + queue.sent, queue.stated
-            if count > max(stated, slots) and (stated <= slots or count >= 2 * stated):
-                self._demand_at = now
-            elif count != stated or not count:
-                self._demand_at = min(self._demand_at, now + RESTATE_AFTER_S)
-        if now >= self._demand_at:
-            self._state_demand(now)
-        self.wake_at = min(self._demand_at, self._timer_at)
+                self._dispatcher.dispatch(queue, slots)
+            if queue.actor is None and queue.id in demand.active:
+                demand.changed(queue, slots, now)
+                if queue.unfit is not None and queue.queued:
+                    self._timer_at = min(self._timer_at, now + RESTATE_AFTER_S)
+        if now >= demand.due_at:
+            demand.tell_head(now)
+        if now >= demand.lend_at:
+            demand.tell_node(self._home in self.routes and self.routes[self._home].connected, now)
+        while self._after_demand:
+            self.send(HEAD, self._after_demand.pop())
+        self.wake_at = min(demand.due_at, demand.lend_at, self._timer_at)
 
     def _run_timers(self, now: float) -> None:
         self._timer_at = NEVER
@@ -346,72 +420,6 @@ class ClientMachine(Machine):
                 route.dial_at = NEVER
                 self.commands.append(Dial(route.id, route.address))
             self._timer_at = min(self._timer_at, route.doom_at, route.dial_at)
-        for queue in self._active.values():
+        for queue in self.demand.active.values():
             if queue.unfit is not None:
                 self._give_up(queue, queue.unfit, now)
-
-    def _dispatch(self, queue: Queue, slots: int) -> None:
-        level = -(-(queue.queued + queue.sent) // slots)  # Calls per slot, if shared out evenly.
-        for name, lane in list(queue.lanes.items()):
-            held = len(lane.sent)
-            room = min(lane.window, level * lane.slots) - held
-            # A busy lane is topped up in a few large batches rather than after every result.
-            if room <= 0 or (room < min(queue.queued, lane.window // 3) and held >= lane.slots):
-                continue
-            while room > 0 and (batch := self._take(queue, lane, room, slots)):
-                self._send_batch(queue, lane, batch)
-                room -= len(batch)
-                if queue.shape.placement == "spread":
-                    queue.lanes[name] = queue.lanes.pop(name)  # The others go first next time.
-
-    def _take(self, queue: Queue, lane: Lane, room: int, slots: int) -> list[Task]:
-        tasks, sent, batch = queue.tasks, lane.sent, []
-        room = min(room, m.MAX_CALLS_PER_MESSAGE)
-        while room and tasks:
-            task = tasks.popleft()
-            if task.dead:
-                continue
-            if task.job is None:
-                queue.queued -= 1
-            else:
-                size = 1 if task.solo else min(task.job.size, queue.queued // (2 * slots) + 1)
-                if task.items > size:
-                    if len(sent) >= _PIECES_PER_SLOT * lane.slots:
-                        tasks.appendleft(task)
-                        break
-                    tasks.appendleft(task.part(task.call.id, size, task.items))
-                    task = task.part(next(self.ids), 0, size)
-                queue.queued -= task.items
-            task.lane = lane
-            sent[task.call.id] = task
-            batch.append(task)
-            room -= 1
-        queue.sent += len(batch)
-        return batch
-
-    def _send_batch(self, queue: Queue, lane: Lane, batch: list[Task]) -> None:
-        route, last = lane.node, None
-        for task in batch:
-            if task.values is not last:
-                last = task.values
-                for value in last:
-                    if value.key not in route.known:
-                        route.known.add(value.key)
-                        self.commands.append(Transfer(route.id, value))
-        brief = queue.sent == 1 and (queue.duration_s or NEVER) < BRIEF_S
-        self.commands.append(Submit(route.id, queue.id, batch, brief))
-
-    def _state_demand(self, now: float) -> None:
-        wants, was_wanted = [], False
-        for queue in list(self._active.values()):
-            was_wanted |= queue.stated > 0
-            queue.stated = queue.queued + queue.sent
-            if queue.stated:
-                age_s = now - next((task.queued_at for task in queue.live()), now)
-                wants.append(m.Want(queue.id, queue.shape, queue.stated, age_s, queue.duration_s))
-            else:
-                queue.unfit = None
-                del self._active[queue.id]
-        if wants or was_wanted:
-            self.send(HEAD, m.Demand(wants))
-        self._demand_at = now + self._beat_s if wants else NEVER

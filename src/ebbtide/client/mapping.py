@@ -1,7 +1,7 @@
 """`map`: items are pickled in blocks at the call, and cut into chunks when they are sent."""
 
 import itertools
-import threading
+import queue
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -11,18 +11,19 @@ from ebbtide.client.values import Input
 from ebbtide.model.messages import Call
 from ebbtide.model.options import Terms
 from ebbtide.wire.failures import Failure
+from ebbtide.wire.packing import ATOMS, is_flat, unpack
 
 if TYPE_CHECKING:
     from ebbtide.client.session import Session
 
-MAX_BLOCK_ITEMS = 8192
-BLOCK_BYTES = 48 * 1024
+MAX_BLOCK_ITEMS = 16384
+BLOCK_BYTES = 96 * 1024
 # A slow iterator gets smaller blocks, so that its first items do not wait for its later ones.
 BLOCK_S = 0.01
 
 
 class Raised:
-    """Stands in a list of results for an item that failed."""
+    """Stands in a list of items or of results for one that failed."""
 
     def __init__(self, error: BaseException) -> None:
         self.error = error
@@ -54,9 +55,17 @@ class Mapping:
             self._max_block = 1
         self._block = 1
         self._job = Job()
+        self._notes: dict[int, list[Any]] = {}  # What sealed items refer to, by their id.
+        self._broken = False  # An item of the current block could not be sealed.
+        self._input_error: Exception | None = None
         self._submitted = 0
-        self._finished: dict[int, tuple[list[Any], bool]] = {}  # By the first item's index.
-        self._changed = threading.Condition()
+        self._settled = 0
+        # Not a Condition, which a Ctrl-C at the wrong moment would leave locked.
+        self._arrivals: queue.SimpleQueue[tuple[int, list[Any], bool]] = queue.SimpleQueue()
+        self._early: dict[int, tuple[list[Any], bool]] = {}  # By the first item's index.
+
+    def done(self) -> bool:
+        return self._settled >= self._submitted
 
     # The caller's thread
 
@@ -67,35 +76,69 @@ class Mapping:
             if self._buffersize and self._submitted + size > taken + self._buffersize:
                 return
             started = time.monotonic()
-            block = list(itertools.islice(self._items, size))
+            block = self._read(self._items, size)
             slow = time.monotonic() - started
             if len(block) < size:
                 self._items = None
             weight = self._submit(block) if block else 0
+            self._notes, self._broken = {}, False
             scale = min(4, BLOCK_BYTES / (weight + 1), BLOCK_S / (slow + 1e-9))
             self._block = max(1, min(int(size * scale), self._max_block, MAX_BLOCK_ITEMS))
+
+    def _read(self, items: Iterator[Any], count: int) -> list[Any]:
+        """Whatever could change is pickled as it is read, since the iterator may reuse it."""
+        block, seal = [], self._seal
+        try:
+            for item in itertools.islice(items, count):
+                block.append(item if type(item) in ATOMS else seal(item))
+        except Exception as error:
+            if not self._buffersize:
+                raise
+            self._input_error = error  # Raised in its turn, after the results before it.
+        return block
+
+    def _seal(self, item: Any) -> Any:
+        if is_flat(item):
+            return item
+        try:
+            payload, notes = self._session.values.payload(item)
+        except Exception as error:
+            self._broken = True
+            return Raised(error)
+        sealed = [payload]
+        if notes:
+            self._notes[id(sealed)] = notes
+        return sealed
 
     def _submit(self, block: list[Any]) -> int:
         """The bytes sent. A block is halved until what is large, late or broken stands alone."""
         values, alone = self._session.values, len(block) == 1
-        try:
-            packed = (values.payload if alone else values.small_payload)((block, self._star))
-        except Exception as error:
-            packed = None
-            if alone:
-                self._store(self._submitted, [Raised(error)], True)
-                self._submitted += 1
-                return 0
-        if packed is None or (not alone and any(type(note) is Input for note in packed[1])):
+        notes = [n for item in block for n in self._notes.get(id(item), ())] if self._notes else []
+        broken = self._broken and any(type(item) is Raised for item in block)
+        payload: bytes | None = None
+        if alone and not broken:
+            try:
+                payload, large = values.payload((block, self._star))
+                notes += large
+            except Exception as error:
+                block = [Raised(error)]
+        elif not broken and not any(type(note) is Input for note in notes):
+            payload = values.small_payload((block, self._star))
+        if payload is None and not alone:
             half = len(block) // 2
             return self._submit(block[:half]) + self._submit(block[half:])
-        payload, notes = packed
-        key, span = self._function[0].key, (0, len(block))
-        call = Call(next(self._session.ids), key, payload, (), 1, self._terms.timeout, span)
-        task = Task(call, self._terms, self, self._function, self._job, self._submitted)
-        self._session.enqueue(task, notes)
-        self._submitted += len(block)
-        return len(payload) if not notes or not alone else max(len(payload), BLOCK_BYTES // 2)
+        offset, self._submitted = self._submitted, self._submitted + len(block)
+        if payload is None:
+            self._store(offset, block, True)
+            return 0
+        function, span = self._function[0], (0, len(block))
+        call = Call(
+            next(self._session.ids), function.key, payload, (), 1, self._terms.timeout, span
+        )
+        task = Task(call, self._terms, self, self._function, self._job, offset)
+        self._session.enqueue(task, [*notes, *function.needs])
+        own = {note.key: note.size for note in notes if type(note) is not Input and not note.code}
+        return len(payload) + min(BLOCK_BYTES, sum(own.values())) * (len(own) >= len(block))
 
     def results(self, deadline: float | None, return_exceptions: bool) -> Iterator[Any]:
         taken = 0
@@ -103,7 +146,7 @@ class Mapping:
             while True:
                 self.feed(taken)
                 if taken == self._submitted:
-                    return
+                    break
                 results, mixed = self._next(taken, deadline)
                 taken += len(results)
                 if not mixed:
@@ -119,33 +162,51 @@ class Mapping:
         finally:
             if taken < self._submitted:
                 self.abandon()
+        if self._input_error is not None:
+            raise self._input_error
 
     def abandon(self) -> None:
         self._session.withdraw_map(self)
 
     def _next(self, index: int, deadline: float | None) -> tuple[list[Any], bool]:
-        with self._changed:
-            if index not in self._finished:
-                self._session.before_wait()
-                timeout = None if deadline is None else deadline - time.monotonic()
-                if not self._changed.wait_for(lambda: index in self._finished, timeout):
-                    raise TimeoutError
-            return self._finished.pop(index)
+        while index not in self._early:
+            waits = self._arrivals.empty()
+            try:
+                if waits:
+                    self._session.wait_begins()
+                timeout = None if deadline is None else max(0.0, deadline - time.monotonic())
+                first, results, mixed = self._arrivals.get(timeout=timeout)
+            except queue.Empty:
+                raise TimeoutError from None
+            finally:
+                if waits:
+                    self._session.wait_ends()
+            self._early[first] = results, mixed
+        return self._early.pop(index)
 
     # The client's thread
 
-    def settle(self, task: Task, results: list[Any], mixed: bool) -> None:
+    def settle(self, task: Task, results: list[Any], plain: bool) -> None:
         assert task.call.span is not None
-        if mixed:
-            results = [Raised(r.rebuild()) if type(r) is Failure else r for r in results]
-        self._store(task.offset + task.call.span[0], results, mixed)
+        if not plain:
+            results = [_opened(result) for result in results]
+        self._store(task.offset + task.call.span[0], results, not plain)
 
     def fail(self, task: Task, error: BaseException) -> None:
-        self.settle(task, [Raised(error)] * task.items, True)
+        self.settle(task, [Raised(error)] * task.items, False)
 
     def _store(self, index: int, results: list[Any], mixed: bool) -> None:
         if self.advance is not None:
             self.advance(len(results))
-        with self._changed:
-            self._finished[index] = results, mixed
-            self._changed.notify()
+        self._settled += len(results)
+        self._arrivals.put((index, results, mixed))
+
+
+def _opened(result: Any) -> Any:
+    try:
+        if type(result) is list:
+            return unpack(result[0])
+        return Raised(result.rebuild()) if type(result) is Failure else result
+    except Exception as error:
+        error.add_note("The call ran, but its result could not be unpickled here.")
+        return Raised(error)

@@ -22,13 +22,16 @@ import uvloop
 from ebbtide.client import inputs
 from ebbtide.client.callbacks import Callbacks
 from ebbtide.client.future import Future, Hook
+from ebbtide.client.groups import GroupView
 from ebbtide.client.machine import ClientMachine
 from ebbtide.client.mapping import Mapping
+from ebbtide.client.memory import SPARE_S
 from ebbtide.client.shell import ClientShell
 from ebbtide.client.tasks import Task
 from ebbtide.client.values import Input, Values
 from ebbtide.model import messages as m
 from ebbtide.model.errors import ClusterUnavailable, EbbtideError
+from ebbtide.model.habitat import Habitat
 from ebbtide.model.machine import HEAD, Exit
 from ebbtide.model.options import DEFAULT_MAX_PAYLOAD, Terms
 from ebbtide.wire import handshake
@@ -36,6 +39,7 @@ from ebbtide.wire import handshake
 Action = Callable[[], object]
 
 _live: set["Session"] = set()
+_thread = threading.local()
 
 
 class Session:
@@ -45,23 +49,32 @@ class Session:
         token: str,
         max_payload: int = DEFAULT_MAX_PAYLOAD,
         pickles: bool = True,
+        habitat: Habitat | None = None,
     ) -> None:
         self.address = address
         self.values = Values(self, max_payload, self._forget)
         self.when_closed: list[Action] = []
         self._max_payload = max_payload
-        self._cwd, self._path = os.getcwd(), list(sys.path)
-        self._machine = ClientMachine(f"client-{os.urandom(6).hex()}", self._environment())
+        self._cwd, self._path = os.getcwdb(), list(sys.path)
+        name = f"client-{os.urandom(6).hex()}"
+        if habitat is None:
+            self._machine = ClientMachine(name, self.environment())
+        else:
+            home, name = m.Route(habitat.node, habitat.node_address), f"{habitat.root}/{name}"
+            self._machine = ClientMachine(name, self.environment(), home, habitat.worker)
+        self.id = name
         self.ids = self._machine.ids
         self._tasks: deque[Task] = deque()
         self._actions: deque[Action] = deque()
         self._forgotten: deque[int] = deque()
-        self._held = inputs.Held(self.values, self.post, self._tasks.append)
+        self._held = inputs.Held(self.values, self.post, self._release, self._drop)
+        self._awaiting_quiet: list[tuple[str | None, Future[None]]] = []
+        self._expiry: asyncio.TimerHandle | None = None
         self._callbacks = Callbacks()
         self._awake = False
         self._ended = False
         self._refusal: Callable[[], BaseException] | None = None
-        self._failure: Callable[[], BaseException] | None = None
+        self._failure: Callable[[], EbbtideError] | None = None
         self._closed = threading.Event()
         self._started: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._thread = threading.Thread(
@@ -70,8 +83,8 @@ class Session:
         self._thread.start()
         self._started.result()
 
-    def _environment(self) -> m.Environment:
-        path = [os.path.abspath(entry) for entry in self._path]
+    def environment(self) -> m.Environment:
+        path = [os.fsencode(os.path.abspath(entry)) for entry in list(sys.path)]
         return m.Environment(self._cwd, path, self._max_payload)
 
     # Any thread
@@ -89,8 +102,16 @@ class Session:
         self.enqueue(task, notes)
         return future
 
-    def mapping(self, *details: Any) -> Mapping:
-        return Mapping(self, *details)
+    def mapping(self, terms: Terms, *details: Any) -> Mapping:
+        return Mapping(self, self.localise(terms), *details)
+
+    def localise(self, terms: Terms) -> Terms:
+        """The terms as they apply where this client is."""
+        return terms
+
+    @property
+    def lineage(self) -> tuple[int, ...]:
+        return ()
 
     def enqueue(self, task: Task, notes: list[Any] | None) -> None:
         if self._refusal is not None:
@@ -109,6 +130,9 @@ class Session:
             if needed.future.done():  # Its value is fixed now; any error is dealt with later.
                 inputs.fill(self.values, needed)
         if awaited:
+            task.blocked = task.terms.actor is not None
+            if task.blocked:  # It takes its place in the order now.
+                self._tasks.append(task)
             self.post(partial(self._held.add, task, awaited))
         return not awaited
 
@@ -150,7 +174,7 @@ class Session:
         return future
 
     def why(self, future: Future[Any]) -> str:
-        self.before_wait()
+        self._check_own()
         answer: Future[str | None] = Future(self)
         self.post(partial(self._why, future, answer))
         return answer.result() or "it has been granted a lease and is about to start"
@@ -159,14 +183,33 @@ class Session:
         self.post(partial(self._cancel, [task], kill))
 
     def withdraw_map(self, mapping: object) -> None:
-        self.post(
-            lambda: self._cancel([t for t in self._unsettled() if t.handle is mapping], False)
-        )
+        self.post(partial(self._cancel_where, lambda task: task.handle is mapping, kill=False))
 
     def call_back(self, callback: Callable[[Any], object], future: Any) -> Hook:
         return self._callbacks.hook(callback, future)
 
-    def before_wait(self) -> None:
+    def tell(self, message: m.Message) -> None:
+        self.post(partial(self._machine.send, HEAD, message))
+
+    def follow(self, group: GroupView) -> GroupView:
+        return self._shell.groups.setdefault(group.news.resident, group)
+
+    def quiet(self, group: str | None = None) -> Future[None]:
+        """Done once this client has no unfinished call, or none in that group."""
+        future: Future[None] = Future(self)
+        self.post(partial(self._await_quiet, group, future))
+        return future
+
+    def wait_begins(self) -> None:
+        self._check_own()
+
+    def wait_ends(self) -> None:
+        pass
+
+    def new_watchers(self) -> list[Any]:
+        return []
+
+    def _check_own(self) -> None:
         if _inherited and self in _inherited:
             self.check_open()
 
@@ -186,6 +229,7 @@ class Session:
     # The client's own thread
 
     def _run(self, token: str, pickles: bool) -> None:
+        _thread.session = self
         try:
             uvloop.run(self._serve(token, pickles))
         except BaseException as error:
@@ -220,28 +264,55 @@ class Session:
         self._ended, self._awake = True, False
         self._abandon([*self._take_mail(), *self._unsettled()])
         for future, _ in shell.questions.values():
-            future.fail(self._failure() if self._failure else EbbtideError("the client has closed"))
+            future.fail(self._ending())
+        for _, future in self._awaiting_quiet:
+            future.settle(FINISHED, None, None)
+        for group in list(shell.groups.values()):
+            group.end(self._ending())
+
+    def _ending(self) -> EbbtideError:
+        return self._failure() if self._failure else EbbtideError("the client has closed")
 
     def _pump(self) -> None:
         self._awake = False
         if self._ended:
             return
-        # Actions are counted first, so that each finds the calls that were submitted before it.
-        actions = len(self._actions)
-        self._admit()
-        for _ in range(actions):
-            self._actions.popleft()()
-        if actions:
+        # Each action finds the calls made before it, and no call is sent before an earlier action.
+        while True:
+            actions = len(self._actions)
             self._admit()
+            if not actions and not self._actions:
+                break
+            for _ in range(actions):
+                self._actions.popleft()()
         if forgotten := self._forgotten:
             self._machine.forget([forgotten.popleft() for _ in range(len(forgotten))])
+            if self._expiry is None:
+                self._expire()
+        self._before_step()
         self._shell.step()
+
+    def _before_step(self) -> None:
+        pass
+
+    def _expire(self) -> None:
+        remain = self.values.memory.expire()
+        self._expiry = self._loop.call_later(SPARE_S, self._expire) if remain else None
+
+    def _release(self, task: Task) -> None:
+        if task.blocked:
+            self._machine.unblock(task)
+        else:
+            self._tasks.append(task)
+
+    def _drop(self, task: Task) -> None:
+        self._cancel([task], kill=False)
 
     def _admit(self) -> None:
         if tasks := self._tasks:
             if sys.path != self._path:
                 self._path = list(sys.path)
-                self._machine.set_environment(self._environment())
+                self._machine.set_environment(self.environment())
             self._machine.submit([tasks.popleft() for _ in range(len(tasks))], self._shell.now())
 
     def _take_mail(self) -> list[Task]:
@@ -273,38 +344,58 @@ class Session:
                 self._held.tasks.pop(task, None)
             self._machine.cancel(tasks, kill)
 
+    def _cancel_where(self, chosen: Callable[[Task], bool], kill: bool) -> None:
+        tasks = [] if self._ended else [task for task in self._unsettled() if chosen(task)]
+        self._cancel(tasks, kill)
+        for task in tasks:
+            inputs.cancel(task)
+
     def _ask(self, question: m.Question, future: Future[Any], kind: Any) -> None:
         if self._ended:
-            future.fail(self._failure() if self._failure else EbbtideError("the client has closed"))
+            future.fail(self._ending())
         else:
-            self._shell.ask(question, future, kind)
+            self._shell.questions[question.id] = future, kind
+            self._machine.send(HEAD, question)
 
     def _why(self, future: Future[Any], answer: Future[str | None]) -> None:
-        task, reason = future.task, None
-        if future.done() or task is None:
+        task, question, reason = future.task, next(self.ids), None
+        if future.done() or task is None or self._ended:
             reason = "it was cancelled" if future.cancelled() else "it has finished"
         elif lacking := self._held.tasks.get(task):
             reason = f"it is waiting for {lacking} of the futures among its arguments"
-        elif (reason := self._machine.why(task, self._shell.now())) is None:
-            return self._ask(m.WhyShape(next(self.ids), task.queue.id), answer, str | None)
+        elif (reason := self._machine.why(task, question, self._shell.now())) is None:
+            self._shell.questions[question] = answer, str | None
+            return
         answer.settle(FINISHED, reason, None)
 
     def _wind_down(self, cancel_queued: bool, abort: bool) -> None:
-        if self._ended:
-            return
         if cancel_queued:
-            queued = [t for t in self._unsettled() if t.lane is None and t.call.attempt == 1]
-            self._cancel(queued, kill=False)
-            for task in queued:
-                inputs.cancel(task)
-        self._shell.after_step = self._close if abort else self._close_if_idle
+            self._cancel_where(lambda task: task.lane is None and task.call.attempt == 1, False)
+        finished: Future[None] = Future(self)
+        finished.when_done(partial(self._shell.exit, Exit("it was shut down", planned=True)))
+        if abort:
+            finished.settle(FINISHED, None, None)
+        else:
+            self._await_quiet(None, finished)
 
-    def _close_if_idle(self) -> None:
-        if not (self._tasks or self._actions or self._held.tasks) and self._machine.idle():
-            self._close()
+    def _await_quiet(self, group: str | None, future: Future[None]) -> None:
+        if self._ended:
+            future.settle(FINISHED, None, None)
+        else:
+            self._awaiting_quiet.append((group, future))
+            self._shell.after_step = self._check_quiet
 
-    def _close(self) -> None:
-        self._shell.exit(Exit("it was shut down", planned=True))
+    def _check_quiet(self) -> None:
+        if self._tasks or self._actions:
+            return
+        for entry in list(self._awaiting_quiet):
+            group, future = entry
+            held = any(group in (None, task.terms.shape.group) for task in self._held.tasks)
+            if not held and self._machine.idle(group):
+                self._awaiting_quiet.remove(entry)
+                future.settle(FINISHED, None, None)
+        if not self._awaiting_quiet:
+            self._shell.after_step = None
 
     def _disown(self) -> None:
         """In a forked child, which has the sockets but not the thread."""
@@ -314,6 +405,15 @@ class Session:
         self._awake = True
         for link in self._shell.links.values():
             link.disown()
+
+
+def of_this_thread() -> Session | None:
+    """The client whose result is being unpickled here, if any."""
+    return getattr(_thread, "session", None)
+
+
+def connected_to(address: str) -> Session | None:
+    return next((session for session in list(_live) if session.address == address), None)
 
 
 def interrupted() -> bool:

@@ -6,22 +6,26 @@ import mmap
 import os
 import sys
 import warnings
+import weakref
 from concurrent.futures._base import FINISHED
 from typing import Any
 
 import msgspec
 
-from ebbtide.client import inputs
+from ebbtide.client import inputs, memory
 from ebbtide.client.future import Future, start, unstart
+from ebbtide.client.groups import GroupView
 from ebbtide.client.machine import ClientMachine
 from ebbtide.client.tasks import Dial, Fail, Release, Requeued, Settle, Submit, Transfer, Warn
 from ebbtide.client.values import Values
+from ebbtide.model import errors
 from ebbtide.model import messages as m
 from ebbtide.model.errors import EbbtideError, SchedulingWarning
-from ebbtide.model.machine import HEAD, Close, Peer
+from ebbtide.model.machine import Close, Peer
 from ebbtide.wire import addresses, handshake
 from ebbtide.wire.link import Link
 from ebbtide.wire.packing import pieces, unpack
+from ebbtide.wire.regions import MIN_REGION_BYTES
 from ebbtide.wire.shell import Shell
 
 log = logging.getLogger(__name__)
@@ -35,6 +39,7 @@ class ClientShell(Shell[ClientMachine]):
     def __init__(self, machine: ClientMachine, values: Values, address: str, token: str) -> None:
         super().__init__(machine)
         self.questions: dict[int, tuple[Future[Any], Any]] = {}
+        self.groups: weakref.WeakValueDictionary[str, GroupView] = weakref.WeakValueDictionary()
         self._values = values
         self._address = address
         self._token = token
@@ -51,12 +56,6 @@ class ClientShell(Shell[ClientMachine]):
             Warn: lambda command: _warn(command.text),
         }
 
-    def ask(self, question: m.Question, future: Future[Any], kind: Any) -> None:
-        self.step()  # The head should know the demand that the question is about.
-        self.questions[question.id] = future, kind
-        if link := self.links.get(HEAD):
-            link.send(question)
-
     def received(self, peer: Peer, messages: list[Any]) -> None:
         for message in messages:
             if type(message) is not m.Report or self._arriving.get(peer):
@@ -66,25 +65,27 @@ class ClientShell(Shell[ClientMachine]):
 
     def _inspect(self, peer: Peer, message: m.Message) -> None:
         """Deal with what is not for the machine: large results, output and answers."""
-        match message:
-            case m.Report():
-                for done in message.done:
-                    if done.outcome is not m.Outcome.SHORTENED:
-                        large = self._arriving[peer].pop(done.id, b"")
-                        done.data = done.data or large  # type: ignore[assignment]
-            case m.Piece(key, size, offset, data):
-                arriving = self._arriving.setdefault(peer, {})
-                if not offset:
-                    arriving[key] = _allocate(size)
-                arriving[key][offset : offset + len(data)] = data
-            case m.Output(stream, text):
-                _print(stream, text)
-            case m.Answer(number, value, error):
-                future, kind = self.questions.pop(number)
-                if error is None:
-                    future.settle(FINISHED, msgspec.convert(value, kind), None)
-                else:
-                    future.fail(EbbtideError(error))
+        if type(message) is m.Answer:
+            future, kind = self.questions.pop(message.id)
+            if message.error is None:
+                future.settle(FINISHED, kind and msgspec.convert(message.value, kind), None)
+            else:
+                future.fail(getattr(errors, message.error_type)(message.error))
+        elif type(message) is m.GroupAt or type(message) is m.Ended:
+            if group := self.groups.get(message.resident):
+                group.hear(message)
+        elif type(message) is m.Output:
+            _print(message.stream, message.data)
+        elif type(message) is m.Piece:
+            arriving, offset = self._arriving.setdefault(peer, {}), message.offset
+            if not offset:
+                arriving[message.key] = _allocate(message.size)
+            arriving[message.key][offset : offset + len(message.data)] = message.data
+        elif type(message) is m.Report:
+            for done in message.done:
+                if done.outcome is not m.Outcome.SHORTENED:
+                    large = self._arriving[peer].pop(done.id, b"")
+                    done.data = done.data or large  # type: ignore[assignment]
 
     def hang_up(self, command: Close) -> None:
         self._arriving.pop(command.peer, None)
@@ -110,10 +111,18 @@ class ClientShell(Shell[ClientMachine]):
 
     def _transfer(self, command: Transfer) -> None:
         link, blob = self.links.get(command.node), command.value
-        if link is not None and len(blob.data) > m.INLINE_BYTES:
-            link.stream(pieces(blob.key, [blob.data]))
-        elif link is not None:
-            link.send(m.Value(blob.key, blob.data))
+        if link is None:
+            return
+        if isinstance(blob.data, bytes):
+            if blob.size < MIN_REGION_BYTES:
+                link.send(m.Value(blob.key, blob.data))
+            else:
+                link.stream(pieces(blob.key, blob.size, [blob.data]))
+        elif link.local:
+            loan = blob.data.lend()
+            link.send(m.Value(blob.key, None), [loan.fd])
+        else:
+            link.stream(pieces(blob.key, blob.size, memory.read(blob.data.lend())))
 
     def _release(self, command: Release) -> None:
         if link := self.links.get(command.node):  # Behind any that is still on its way there.
@@ -125,13 +134,13 @@ class ClientShell(Shell[ClientMachine]):
             try:
                 value = unpack(done.data)
             except BaseException as error:
-                error.add_note("The task ran, but its result could not be unpickled here.")
+                error.add_note("The call ran, but its result could not be unpickled here.")
                 inputs.fail(task, error)
                 continue
-            if task.job is not None:
-                handle.settle(task, value, bool(done.outcome))
-            elif done.outcome:
-                handle.fail(value.rebuild())
+            if done.outcome:
+                inputs.fail(task, value.rebuild())
+            elif task.job is not None:
+                handle.settle(task, *value)
             else:
                 if handle.blob is not None:  # Before the caller can see the value and change it.
                     with contextlib.suppress(Exception):  # The calls that need it will say.
@@ -147,7 +156,7 @@ class ClientShell(Shell[ClientMachine]):
             self.machine.dial_failed(node, str(error), self.now())
         else:
             self.attach(sock, node)
-            self.machine.connected(node, (self.now() - started) / 2)
+            self.machine.connected(node, (self.now() - started) / 2, self.now())
         self.step()
 
 

@@ -26,7 +26,7 @@ from typing import Any
 
 import cloudpickle
 
-from ebbtide.wire.packing import CACHED_FUNCTION, Packer, digest
+from ebbtide.wire.packing import CACHED_FUNCTION, Packer, digest, published_in
 
 _ATOMS = frozenset(
     {int, float, complex, bool, str, bytes, range, type(None), type(...), re.Pattern}
@@ -91,8 +91,13 @@ def is_code(obj: Any) -> bool:
     return type(obj) is FunctionType or isinstance(obj, type)
 
 
+def _is_immutable(obj: Any) -> bool:
+    kind = type(obj)
+    return kind.__module__ == "ebbtide.client.values" and getattr(kind, "immutable", False)
+
+
 def _by_identity(obj: Any, notes: list[Any]) -> Any:
-    if is_code(obj) and travels_by_value(obj):
+    if _is_immutable(obj) or (is_code(obj) and travels_by_value(obj)):
         notes.append(obj)
         return int, (id(obj),)
     return NotImplemented
@@ -103,6 +108,7 @@ _fingerprinter = Packer(_by_identity)
 
 class Snapshot:
     def __init__(self, obj: Any) -> None:
+        self._subject = obj  # Held, so that its id is not reused.
         self._readers: list[Callable[[], Any]] = []
         self._values: list[Any] = []
         self._seen: dict[int, Any] = {}
@@ -149,6 +155,8 @@ class Snapshot:
             return self._visit(obj.__func__)
         if isinstance(obj, enum.Enum):
             return self._visit(kind)
+        if published_in(obj) or _is_immutable(obj):
+            return False
         if kind is BuiltinFunctionType and isinstance(obj.__self__, ModuleType | None):
             return False
         if kind is ModuleType and obj.__name__ in sys.modules and not _registered(obj.__name__):

@@ -36,9 +36,11 @@ class Task(Struct, eq=False, gc=False):
     queue: "Queue | None" = None
     lane: "Lane | None" = None
     queued_at: float = 0.0
+    turn: int = 0  # Its place in the order of submission.
     losses: int = 0
     evictions: int = 0
     solo: bool = False  # Its items run one to a call.
+    blocked: bool = False  # A call to an actor that keeps its place while it waits for inputs.
     dead: bool = False  # Settled or cancelled. It may still lie in a queue or lane for a while.
 
     @property
@@ -59,30 +61,67 @@ class Lane(Struct, eq=False):
     node: "Route"
     slots: int = 0
     window: int = 0
+    borrowed: int = 0
     sent: dict[int, Task] = field(default_factory=dict)
+
+
+class Whereabouts(Struct, eq=False):
+    """What the client knows of an actor."""
+
+    id: str
+    watched: bool = False
+    incarnation: int = 0
+    node: str | None = None
+    lease: int | None = None
+    opened: int | None = None  # The lease whose node has been told of this client.
+    served_by: int = -1  # The incarnation that calls were last sent to.
+    mourned: int = -1  # The latest incarnation that is known to be dead.
+    cause: str = ""
+    untold: bool = False  # It has restarted, and no call has failed to show that.
+    ended: m.Ended | None = None
 
 
 class Queue(Struct, eq=False):
     id: int
     shape: Shape
+    actor: Whereabouts | None = None
     tasks: deque[Task] = field(default_factory=deque)
     lanes: dict[str, Lane] = field(default_factory=dict)
     queued: int = 0  # Live calls in `tasks`, counting each item of a `map`.
     sent: int = 0
     stated: int = 0  # The count that the head last heard.
+    lent_for: int = 0  # The count that its own node last heard.
     duration_s: float | None = None
+    final: bool = False
     unfit: str | None = None
     unfit_since: float = NEVER
 
     def live(self) -> Iterator[Task]:
         return (task for task in self.tasks if not task.dead)
 
+    @property
+    def slots(self) -> int:
+        slots = 0
+        for lane in self.lanes.values():
+            slots += lane.slots
+        return slots
+
+    @property
+    def busy(self) -> bool:
+        sent = (task for lane in self.lanes.values() for task in lane.sent.values())
+        return self.queued > 0 or any(not task.dead for task in sent)
+
     def put_back(self, tasks: list[Task]) -> None:
         """At the front, so that they keep their place."""
-        for task in reversed(tasks):
+        for task in tasks:
             task.lane = None
             self.queued += task.items
-            self.tasks.appendleft(task)
+        if self.actor is not None and tasks:  # Earlier calls may have come back before these.
+            tasks, last = list(tasks), max(task.turn for task in tasks)
+            while self.tasks and self.tasks[0].turn < last:
+                tasks.append(self.tasks.popleft())
+            tasks.sort(key=lambda task: task.turn)
+        self.tasks.extendleft(reversed(tasks))
 
 
 class Route(Struct, eq=False):

@@ -14,7 +14,7 @@ from ebbtide.model.status import DrainReport
 from ebbtide.scaling import autoscaler
 from ebbtide.scaling.fleet import Fleet, Member, Pool
 from ebbtide.scheduling.ledger import Account, Lease
-from ebbtide.scheduling.scheduler import Scheduler
+from ebbtide.scheduling.scheduler import Grant, Scheduler
 
 # How long to wait for a provider to say how a node died, before telling clients without that.
 POST_MORTEM_S = 0.5
@@ -27,7 +27,17 @@ class Session(Struct, eq=False):
     peer: Peer
     heard_at: float
     manager: str | None = None
+    seen: int = 0  # The last proposal that it has answered.
+    loans: list[m.Loan] = field(default_factory=list)
+    moved: int = 0
     tally: m.Tally = field(default_factory=m.Tally)
+
+
+class Probe(Command):
+    """Try to connect to a lost node. If that is refused, tell the head `found_dead`."""
+
+    node: str
+    address: str
 
 
 class Departure(Struct):
@@ -51,6 +61,9 @@ class Membership:
         self._manager_peers: dict[str, Peer] = {}
         self._swept_at = NEVER
         self.sessions: dict[str, Session] = {}
+        self.draining: dict[str, None] = {}
+        # Lost nodes that may be serving yet: until when, and where.
+        self.unfenced: dict[str, tuple[float, str]] = {}
         self.failed_launches: list[Pool] = []
         self.wake_at = NEVER
 
@@ -72,23 +85,32 @@ class Membership:
         reason = f"booted in {now - member.since:.2f} s" if member.pool else member.reason
         member.info, member.needed_at = info, now
         self._fleet.move(member, NodeState.READY, reason, now)
-        self._scheduler.add_node(Account.empty(member.id, info.total, info.labels))
+        account = Account.empty(member.id, info.total, info.labels)
+        account.pool = member.pool.type.name if member.pool else None
+        self._scheduler.add_node(account)
         session = self.sessions[member.id] = Session(member, peer, now)
-        self.tell(member.id, m.Welcome(member.id, self._settings.heartbeat_s))
+        settings = self._settings
+        self.tell(member.id, m.Welcome(member.id, settings.heartbeat_s, 0, settings.orphan_timeout))
         return session
 
     def heartbeat(self, session: Session, beat: m.Heartbeat, now: float) -> None:
         member = session.member
-        session.heard_at, session.manager = now, beat.manager
+        session.heard_at, session.manager, session.seen = now, beat.manager, beat.seen
         if beat.drain is not None:
             session.tally = beat.drain
             self._close(member, "the node was told to leave", now)
         if beat.leases is not None:
             held = set(beat.leases)
-            for lease in list(self._scheduler.ledger.accounts[member.id].leases):
-                if lease <= beat.seen and lease not in held:
+            ours = self._scheduler.ledger.on_node[member.id]
+            for lease in sorted(ours.keys() - held, reverse=True):
+                if lease <= beat.seen and lease in ours:
                     self._scheduler.release(lease, now)
                     member.needed_at = now
+        if beat.loans != session.loans:
+            session.loans = beat.loans
+            self._scheduler.set_loans(member.id, beat.loans)
+        if beat.clock:
+            self.tell(member.id, m.Heard(beat.clock))
         if beat.empty:
             self._depart(member, "it was drained", now, planned=True)
 
@@ -113,19 +135,24 @@ class Membership:
         if member.state is NodeState.READY:
             self._fleet.move(member, NodeState.DRAINING, reason, now)
             self._scheduler.close_node(member.id)
+            self.draining[member.id] = None
 
     def _depart(self, member: Member, reason: str, now: float, planned: bool) -> None:
         session = self.sessions.pop(member.id, None)
         tally = session.tally if session else m.Tally()
         seconds = now - member.since if member.state is NodeState.DRAINING else 0.0
+        interrupted, moved = tally.interrupted + tally.running, session.moved if session else 0
         report = DrainReport(
-            member.id, seconds, tally.handed_back, tally.finished, tally.interrupted + tally.running
+            member.id, seconds, tally.handed_back, tally.finished, interrupted, moved
         )
         peer = session.peer if session else ""
         self._departures[member.id] = Departure(member.id, reason, report, now, peer)
         if session is not None:
             self._dismiss(session.peer, reason, planned)
             self._scheduler.remove_node(member.id, now)
+            self.draining.pop(member.id, None)
+            if not planned and member.info is not None:
+                self.unfenced[member.id] = now + self._settings.orphan_timeout, member.info.address
         elif not planned and member.pool is not None:
             member.pool.launch_failed(reason, now)
             self.failed_launches.append(member.pool)
@@ -144,7 +171,7 @@ class Membership:
         if pool is None:
             pool = Pool(offer.manager, offer.type, offer.type.min_nodes, offer.type.max_nodes)
             self._fleet.pools[offer.manager] = pool
-            self._scheduler.add_type(offer.type)
+            self._scheduler.set_type(offer.type, pool.maximum)
         if self._manager_peers.get(offer.manager) != peer:
             self._manager_peers[offer.manager] = peer
             pool.reachable = pool.changed = True
@@ -156,15 +183,38 @@ class Membership:
             elif departure := self._departures.get(node):
                 departure.reason, departure.announce_at = reason, now
             self._fleet.remove(member, reason, now)
+            self.unfenced.pop(node, None)
         return pool
 
     # Decisions
 
-    def propose(self, leases: list[Lease]) -> None:
+    def confirmed(self, lease: Lease) -> bool:
+        return (
+            lease.id in self._scheduler.ledger.leases and lease.id <= self.sessions[lease.node].seen
+        )
+
+    def end(self, lease: Lease, reason: str, moved: bool = False) -> None:
+        """Have the node end a resident lease. It stays charged until the node says so."""
+        if lease.id in self._scheduler.ledger.leases:
+            self.tell(lease.node, m.EndLease(lease.id, reason, moved))
+            self.sessions[lease.node].moved += moved
+
+    def probe(self, node: str) -> None:
+        self._commands.append(Probe(node, self.unfenced[node][1]))
+
+    def cause_of_loss(self, node: str) -> str | None:
+        departure = self._departures.get(node)
+        return None if departure is None else f"node {node} was lost: {departure.reason}"
+
+    def propose(self, grants: list[Grant]) -> None:
         proposals: dict[str, list[m.Proposal]] = {}
-        for lease in leases:
-            proposal = m.Proposal(lease.id, *lease.request, lease.shape)
-            proposals.setdefault(lease.node, []).append(proposal)
+        for request, leases in grants:
+            for lease in leases:
+                proposal = m.Proposal(
+                    lease.id, lease.owner, request.key[1], lease.shape, lease.cards, lease.within
+                )
+                proposal.lineage = request.lineage
+                proposals.setdefault(lease.node, []).append(proposal)
         for node, batch in proposals.items():
             self.tell(node, m.Propose(batch))
         recalls = self._scheduler.recalls
@@ -181,6 +231,7 @@ class Membership:
         # If the head itself was paused, the silence may be its own.
         paused = now - self._swept_at > 2 * interval
         self._swept_at = now
+        self.unfenced = {node: lost for node, lost in self.unfenced.items() if lost[0] > now}
         for session in list(self.sessions.values()):
             if paused:
                 session.heard_at = now
@@ -192,8 +243,8 @@ class Membership:
                     reason = f"it did not join within {pool.type.boot_timeout:g} s"
                     self._depart(member, reason, now, planned=False)
 
-    def scale(self, now: float) -> None:
-        plan = autoscaler.plan(self._fleet, self._scheduler, now)
+    def scale(self, holds: autoscaler.Holds, now: float) -> None:
+        plan = autoscaler.plan(self._fleet, self._scheduler, holds, now)
         for pool, reason in plan.launch:
             self._fleet.add(pool.type.name, pool, reason, now)
         for member, reason in plan.remove:

@@ -1,20 +1,28 @@
 """The head's state in words and figures, for people."""
 
-from ebbtide.head.membership import Membership
+from typing import Any
+
+from ebbtide.head.actors import Actor, Actors
+from ebbtide.head.groups import Group, Groups
+from ebbtide.head.residents import Residents
 from ebbtide.model import status
 from ebbtide.model.nodes import NodeState
 from ebbtide.model.resources import to_public
 from ebbtide.scaling import autoscaler
 from ebbtide.scaling.fleet import Fleet, Member
+from ebbtide.scheduling import deadlock
 from ebbtide.scheduling.request import Request
-from ebbtide.scheduling.scheduler import Scheduler
+
+_MOST_NAMED = 3
 
 
 class Reports:
-    def __init__(self, fleet: Fleet, scheduler: Scheduler, membership: Membership) -> None:
+    def __init__(self, fleet: Fleet, actors: Actors, groups: Groups) -> None:
         self._fleet = fleet
-        self._scheduler = scheduler
-        self._membership = membership
+        self._actors = actors
+        self._groups = groups
+        self._scheduler = actors.scheduler
+        self._membership = actors.membership
 
     def summary(self, clients: int, now: float) -> status.Status:
         scheduler = self._scheduler
@@ -27,12 +35,20 @@ class Reports:
             waiting=[
                 status.Waiting(
                     client=request.owner,
-                    needs=str(request.shape),
+                    needs=str(request),
                     count=scheduler.missing(request),
                     seconds=now - request.oldest_at,
                     reason=self.why_waiting(request, now),
                 )
                 for request in (*scheduler.waiting.values(), *scheduler.infeasible.values())
+            ],
+            actors=[
+                status.Actor(a.id, a.title, a.home.node if a.home else None, self._actor(a, now))
+                for a in self._actors.all.values()
+            ],
+            groups=[
+                status.Group(group.id, group.strategy, group.nodes, self._group(group, now))
+                for group in self._groups.all.values()
             ],
             events=list(self._fleet.events),
             clients=clients,
@@ -45,6 +61,48 @@ class Reports:
             return f"{reason}; {scaling}" if scaling else reason
         return reason
 
+    def blockers(self, request: Request) -> str | None:
+        names = []
+        for lease in deadlock.blockers(self._scheduler, request):
+            actor, group = self._actors.by_lease.get(lease.id), self._groups.by_lease.get(lease.id)
+            if actor or group or lease.shape.kind == "task":
+                names.append(actor.title if actor else group.id if group else "a waiting task")
+            else:
+                return None  # It has been told to end.
+        if not names:
+            return None
+        return f"the room is held by {_some(names)}, and the cluster cannot grow"
+
+    def why_resident(self, residents: Residents[Any], name: str, now: float) -> str:
+        resident = residents.all.get(name)
+        if resident is None:
+            return residents.epitaph(name).reason
+        if isinstance(resident, Actor):
+            return f"{resident.title} is {self._actor(resident, now)}"
+        return f"{name} is {self._group(resident, now)}"
+
+    def _actor(self, actor: Actor, now: float) -> str:
+        if actor.fence is not None:
+            return f"waiting to restart until it is certain that {actor.fence} has stopped"
+        waiting = actor.request and self.why_waiting(actor.request, now)
+        if actor.home is None:
+            return waiting or (f"starting on {actor.next.node}" if actor.next else "starting")
+        text = f"running on {actor.home.node}"
+        if actor.next is not None:
+            return f"{text}, and moves to {actor.next.node} when its running calls finish"
+        if actor.obstacle is not None:
+            return f"{text}, and could not move: {actor.obstacle}"
+        if waiting:
+            return f"{text}, and has nowhere to move yet: {waiting}"
+        return text if actor.traits.movable else f"{text}, and is not movable"
+
+    def _group(self, group: Group, now: float) -> str:
+        if group.request is not None:
+            return self.why_waiting(group.request, now)
+        if group.ready:
+            return "ready"
+        return "being confirmed by its nodes" if group.pending else "shrinking as its calls finish"
+
     def why_here(self, member: Member, now: float) -> str:
         """Why the node has not left."""
         pool, waited = member.pool, now - member.since
@@ -52,13 +110,21 @@ class Reports:
             return f"{member.id} has been booting for {waited:.1f} s because {member.reason}"
         if member.state is NodeState.STOPPING:
             return f"{member.id} is waiting for its provider to confirm that it has stopped"
-        leases = len(self._scheduler.ledger.accounts[member.id].leases)
+        held = self._scheduler.ledger.on_node[member.id]
+        actors = [self._actors.by_lease[n] for n in held if n in self._actors.by_lease]
+        actors.sort(key=lambda actor: actor.traits.movable and not actor.obstacle)
+        leases, about = (
+            len(held),
+            _some([f"{a.title} is {self._actor(a, now)}" for a in actors], "; "),
+        )
         if member.state is NodeState.DRAINING:
             running = self._membership.sessions[member.id].tally.running
             rest = f"{running} still running" if running else "a client has yet to confirm results"
+            rest = about or rest
             return f"{member.id} has been draining for {waited:.1f} s ({member.reason}): {rest}"
         if leases:
-            return f"{member.id} is in use, with {leases} lease{'s' * (leases > 1)}"
+            text = f"{member.id} is in use, with {leases} lease{'s' * (leases > 1)}"
+            return f"{text}: {about}" if about else text
         if pool is None:
             return f"{member.id} is idle; it was started by hand, so it stays until it is drained"
         if len(pool.having(NodeState.BOOTING, NodeState.READY)) <= pool.minimum:
@@ -76,8 +142,15 @@ class Reports:
             type=member.pool.type.name if member.pool else member.info.type if member.info else "",
             state=member.state,
             total=to_public(offer.total),
-            free=to_public(account.free if account else dict.fromkeys(offer.total, 0)),
+            free=to_public(
+                {name: max(0, account.free[name]) if account else 0 for name in offer.total}
+            ),
             labels=offer.labels,
             pid=member.info.pid if member.info else None,
             manager=session.manager if session else member.pool.manager if member.pool else None,
         )
+
+
+def _some(texts: list[str], separator: str = ", ") -> str:
+    more = len(texts) - _MOST_NAMED
+    return separator.join(texts[:_MOST_NAMED]) + f" and {more} more" * (more > 0)

@@ -1,11 +1,14 @@
 """Runs the head's state machine."""
 
+import asyncio
 import logging
 import os
 
 from ebbtide.head.machine import HeadMachine
+from ebbtide.head.membership import Probe
 from ebbtide.head.settings import HeadSettings
 from ebbtide.model.status import Event
+from ebbtide.wire import addresses, handshake
 from ebbtide.wire.shell import Shell
 
 log = logging.getLogger(__name__)
@@ -16,6 +19,19 @@ class HeadShell(Shell[HeadMachine]):
         super().__init__(HeadMachine(os.urandom(2).hex(), settings, self.now()))
         self._due = False
         self._logged: Event | None = None
+        self.effects[Probe] = lambda probe: self.spawn(self._probe(probe))
+
+    async def _probe(self, probe: Probe) -> None:
+        try:
+            async with asyncio.timeout(1):
+                (
+                    await handshake.connect(addresses.reachable(probe.address, via="localhost"))
+                ).close()
+        except ConnectionRefusedError:
+            self.machine.found_dead(probe.node)
+            self.step()
+        except OSError:
+            pass  # No answer proves nothing.
 
     def step(self) -> None:
         """One pass serves everything that arrived in the same turn of the loop."""

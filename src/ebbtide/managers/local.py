@@ -13,7 +13,10 @@ EXIT_GRACE_S = 2.0
 
 
 class LocalProvider(Provider):
-    def __init__(self) -> None:
+    def __init__(self, variations: list[dict[str, str]] | None = None) -> None:
+        """Each running node gets one of `variations` in its environment, such as its own GPUs."""
+        self._unused = variations or []
+        self._in_use: dict[str, dict[str, str]] = {}
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._exits: dict[str, asyncio.Event] = {}
         self._changed: Callable[[], None] = lambda: None
@@ -24,12 +27,13 @@ class LocalProvider(Provider):
     async def launch(self, launch: Launch) -> None:
         if launch.node in self._processes:
             return
+        variation = self._unused[0] if self._unused else {}
         # The node holds the only writing end, so the end of the pipe is the end of the node.
         ended, held = os.pipe()
         try:
             self._processes[launch.node] = subprocess.Popen(
                 launch.command,
-                env=os.environ | launch.secrets,
+                env=os.environ | variation | launch.secrets,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[held],
                 start_new_session=True,  # Ctrl-C at a terminal is not meant for nodes.
@@ -40,12 +44,16 @@ class LocalProvider(Provider):
         finally:
             os.close(held)
         self._exits[launch.node] = asyncio.Event()
+        if self._unused:
+            self._in_use[launch.node] = self._unused.pop(0)
         asyncio.get_running_loop().add_reader(ended, self._reap, launch.node, ended)
 
     def _reap(self, node: str, ended: int) -> None:
         asyncio.get_running_loop().remove_reader(ended)
         os.close(ended)
         self._processes[node].wait()
+        if node in self._in_use:
+            self._unused.append(self._in_use.pop(node))
         self._changed()  # First, so that a listing sees how it ended before `stop` forgets.
         self._exits[node].set()
 

@@ -13,6 +13,18 @@ class WorkerLost(EbbtideError):
     """The process or node that ran a call died, and the call has no retries left."""
 
 
+class ActorLost(EbbtideError):
+    """The actor has ended or restarted. The message gives the cause."""
+
+
+class Refused(EbbtideError, ValueError):
+    """The head turned a request down, such as for a name that is taken."""
+
+
+class NotFound(Refused, LookupError):
+    """There is no such node, actor or group."""
+
+
 class TaskTimeout(EbbtideError, TimeoutError):
     """A call ran past its `timeout` and was stopped."""
 

@@ -14,6 +14,7 @@ class NodeConfig(Struct, frozen=True, omit_defaults=True):
     manager: str | None = None
     listen: str | None = None
     memory_limit: int | None = None  # Enforced on its workers together, if it was declared.
+    preload: list[str] = []  # Modules that every worker starts with.
 
 
 def python_command(module: str, argument: object, python: str) -> list[str]:

@@ -10,7 +10,9 @@ from typing import Any
 from msgspec import Struct
 
 from ebbtide.model.nodes import NodeInfo, NodeType
-from ebbtide.model.shape import Shape
+from ebbtide.model.options import Traits
+from ebbtide.model.resources import Needs
+from ebbtide.model.shape import Shape, Strategy
 
 # Raise this with any change to a message or to the meaning of one.
 PROTOCOL = 1
@@ -18,12 +20,14 @@ PROTOCOL = 1
 # A larger payload travels apart from its call, in pieces, so that it holds up nothing else.
 INLINE_BYTES = 128 * 1024
 MAX_CALLS_PER_MESSAGE = 1024
+# An actor's class and arguments, or its state when it moves, pass through the head in one message.
+MAX_ACTOR_BYTES = 1024**3
 # A chunk of `map` starts no further item after this long, whatever its size.
 CHUNK_CUTOFF_S = 0.04
 UNKNOWN_ITEM = -1
 
 
-class Message(Struct, array_like=True, tag=True, tag_field="_", gc=False):
+class Message(Struct, array_like=True, tag=True, tag_field="_", omit_defaults=True, gc=False):
     pass
 
 
@@ -42,6 +46,7 @@ class Welcome(Message):
     id: str
     heartbeat_s: float
     fit_timeout_s: float = 0.0
+    orphan_timeout_s: float = 0.0
 
 
 class Want(Part):
@@ -50,6 +55,8 @@ class Want(Part):
     count: int  # Calls that are runnable or running.
     age_s: float  # How long the oldest queued one has waited.
     duration_s: float | None
+    lineage: tuple[int, ...] = ()  # For nested work: the leases that its ancestors run under.
+    borrowing: bool = False
 
 
 class Demand(Message):
@@ -72,6 +79,11 @@ class Unfit(Message):
     """The client's shapes that nothing could ever fit, each with the reason."""
 
     reasons: dict[int, str]
+    final: list[int]  # Those that no new node could help.
+
+
+class Contended(Message):
+    """Others are waiting, so for a while the client should say at once when it needs less."""
 
 
 class Notice(Message):
@@ -113,6 +125,96 @@ class Answer(Message):
     id: int
     value: Any = None
     error: str | None = None
+    error_type: str = "Refused"
+
+
+# Actors and groups, between a client and the head
+
+
+class Recipe(Part):
+    """How to make an actor: a call of its class, with every value that the call refers to."""
+
+    creator: str
+    environment: "Environment"
+    function: int
+    payload: bytes
+    values: dict[int, bytes]
+
+
+class ActorInfo(Part):
+    id: str
+    title: str
+    methods: list[str]
+
+
+class CreateActor(Question):
+    actor: ActorInfo
+    shape: Shape
+    traits: Traits
+    fit_timeout_s: float | None
+    lineage: tuple[int, ...]
+    recipe: Recipe
+
+
+class FindActor(Question):
+    name: str
+
+
+class KillActor(Question):
+    actor: str
+
+
+class WhyResident(Question):
+    resident: str  # An actor or a group.
+
+
+class Watch(Message):
+    """Keep the client told where this actor or group is."""
+
+    resident: str
+
+
+class ActorAt(Message):
+    """`lease` is None while it is nowhere. `cause` says what ended the last incarnation."""
+
+    resident: str
+    incarnation: int
+    node: str | None
+    lease: int | None
+    cause: str | None
+
+
+class Ended(Message):
+    """An actor or a group is no more."""
+
+    resident: str
+    reason: str
+    unschedulable: bool = False
+
+
+class CreateGroup(Question):
+    group: str
+    bundles: list[Shape]
+    strategy: Strategy
+    detached: bool
+    fit_timeout_s: float | None
+
+
+class ResizeGroup(Question):
+    group: str
+    bundles: list[Shape]
+
+
+class RemoveGroup(Message):
+    group: str
+
+
+class GroupAt(Message):
+    resident: str
+    bundles: list[Needs]  # As it will be once any resize is done.
+    nodes: list[str | None]
+    ready: bool
+    refusal: str | None = None  # Why a resize was given up.
 
 
 # Between a node and the head
@@ -131,6 +233,14 @@ class Tally(Part):
     running: int = 0
 
 
+class Loan(Part):
+    """CPU of a waiting task or actor that its node has no use for, and passes up to the head."""
+
+    lease: int
+    depth: int
+    cpu: int
+
+
 class Heartbeat(Message):
     """`leases` is None when nothing has changed since the last heartbeat.
 
@@ -140,8 +250,16 @@ class Heartbeat(Message):
     manager: str | None
     seen: int
     leases: list[int] | None
+    clock: float
+    loans: list[Loan]
     drain: Tally | None = None
     empty: bool = False
+
+
+class Heard(Message):
+    """The `clock` of a heartbeat that arrived. A node that stops hearing this stops serving."""
+
+    clock: float
 
 
 class Proposal(Part):
@@ -149,6 +267,9 @@ class Proposal(Part):
     owner: str
     shape_id: int
     shape: Shape
+    cards: Needs = ()
+    within: int | None = None  # The bundle that it is cut from.
+    lineage: tuple[int, ...] = ()
 
 
 class Propose(Message):
@@ -159,6 +280,59 @@ class Recall(Message):
     """All the leases that the node should end at the next gap between calls."""
 
     leases: list[int]
+
+
+class EndLease(Message):
+    """End an actor or a bundle now, with whatever runs in it."""
+
+    lease: int
+    reason: str
+    moved: bool = False
+
+
+class Amend(Message):
+    """A bundle changes size, taking over the lease that reserved its growth."""
+
+    lease: int
+    shape: Shape
+    cards: Needs
+    absorbs: int | None
+
+
+class StartActor(Message):
+    lease: int
+    concurrency: int
+    recipe: Recipe
+    seat: "Seat | None" = None  # Added by the node, for the worker.
+
+
+class ActorStarted(Message):
+    lease: int
+
+
+class ActorDied(Message):
+    lease: int
+    reason: str
+    final: bool  # Its constructor raised, so a restart would do no good.
+
+
+class PackActor(Message):
+    """Stop between calls and pickle the actor. It then waits, to be ended or resumed."""
+
+    lease: int
+    move: int  # The lease that it is to move to.
+
+
+class ActorPacked(Message):
+    lease: int
+    move: int
+    recipe: Recipe | None
+    obstacle: str | None = None
+    passing: bool = False  # The obstacle will go by itself.
+
+
+class ResumeActor(Message):
+    lease: int
 
 
 class Drain(Message):
@@ -194,8 +368,8 @@ class Orders(Message):
 
 
 class Environment(Part):
-    cwd: str
-    path: list[str]
+    cwd: bytes
+    path: list[bytes]
     max_payload: int
 
 
@@ -203,6 +377,21 @@ class Attach(Message):
     client: str
     environment: Environment
     round_trip_s: float
+    worker: str | None = None  # For a nested client on its own node: the worker that it is in.
+
+
+class Lend(Message):
+    """A nested client's task is waiting, and lends its CPU to these; None once it has resumed."""
+
+    answered: int  # How many calls its worker had finished, which tells which task is meant.
+    wants: list[Want] | None
+
+
+class Open(Message):
+    """Calls under this number are for the actor that has this lease."""
+
+    shape_id: int
+    lease: int
 
 
 class Call(Part):
@@ -234,8 +423,10 @@ class Cancel(Message):
 
 
 class Value(Message):
+    """Without `data`, the value is the file that comes with the message."""
+
     key: int
-    data: bytes
+    data: bytes | None
 
 
 class Piece(Message):
@@ -245,15 +436,22 @@ class Piece(Message):
     size: int
     offset: int
     data: memoryview
+    caller: str = ""
 
 
 class Forget(Message):
     keys: list[int]
 
 
+class Shed(Message):
+    """The node's cache is full. The client should forget those of these that no call is using."""
+
+    keys: list[int]
+
+
 class Outcome(IntEnum):
     RETURNED = 0
-    RAISED = 1  # For a chunk of `map`: at least one item did.
+    RAISED = 1
     CRASHED = 2
     EVICTED = 3  # Cut off by a planned departure.
     TIMED_OUT = 4
@@ -272,6 +470,7 @@ class Done(Message):
     data: bytes
     seconds: float = 0.0
     items: int = 0
+    caller: str = ""  # From an actor, whose calls come from many clients.
 
 
 class Report(Message):
@@ -283,6 +482,7 @@ class Report(Message):
     slots: int
     window: int
     duration_s: float | None
+    borrowed: int = 0  # The slots that are on loan from the client's own waiting task.
 
 
 class Output(Message):
@@ -305,18 +505,35 @@ class Setup(Message):
     node: str
     environment: Environment
     threads: int
+    worker: str
+    root: str
+    gpu_ids: list[str] | None  # None on a node that has no GPU.
 
 
 class Load(Message):
     """A value for the worker. Without `data`, it is the file that comes with the message."""
 
+    caller: str
     key: int
     data: bytes | None
 
 
+class Unload(Message):
+    caller: str
+    keys: list[int] | None  # None when the caller has gone.
+
+
+class Seat(Part):
+    """The lease that a worker runs under."""
+
+    shape: Shape
+    lineage: tuple[int, ...]  # The head's leases that its ancestors and it run under, in order.
+
+
 class Work(Message):
     batch: int
-    shape: Shape | None  # None when it is the same as for the last batch.
+    caller: str
+    seat: Seat | None  # None when it is the same as for the last batch.
     calls: list[Call]
 
 

@@ -1,14 +1,14 @@
 """Descriptions of nodes and of types of nodes."""
 
+import re
 from enum import StrEnum
 
 from msgspec import Struct
 
+from ebbtide.model.errors import Refused
 from ebbtide.model.resources import Amounts
 
 MAX_NODES = 100_000
-# A type's name starts its nodes' ids, which must be valid as the names of pods and jobs.
-TYPE_NAME = r"^[a-z0-9][a-z0-9-]{0,39}$"
 
 
 class NodeState(StrEnum):
@@ -45,6 +45,12 @@ class NodeInfo(Struct, frozen=True):
 
 def check_limits(minimum: int, maximum: int) -> None:
     if minimum > maximum:
-        raise ValueError(f"the minimum of {minimum} nodes is above the maximum of {maximum}")
+        raise Refused(f"the minimum of {minimum} nodes is above the maximum of {maximum}")
     if maximum > MAX_NODES:
-        raise ValueError(f"a node type has at most {MAX_NODES:,} nodes, not {maximum:,}")
+        raise Refused(f"a node type has at most {MAX_NODES:,} nodes, not {maximum:,}")
+
+
+def check_type_name(name: str) -> None:
+    """It starts the ids of its nodes, which must be valid as the names of pods and jobs."""
+    if not re.fullmatch("[a-z0-9][a-z0-9-]{0,39}", name):
+        raise ValueError(f"a node type's name is 1 to 40 of a-z, 0-9 and -, not {name!r}")

@@ -1,16 +1,26 @@
-"""The options of a call, checked where the user passes them."""
+"""The options of calls, actors and groups, checked where the user passes them."""
 
-from collections.abc import Mapping
-from typing import Any, TypedDict, get_args
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol, TypedDict, get_args
 
 from msgspec import Struct
 
 from ebbtide.model import resources
-from ebbtide.model.resources import checked_count, checked_number
-from ebbtide.model.shape import Placement, Shape
+from ebbtide.model.resources import CPU, GPU, MEMORY, checked_count, checked_number
+from ebbtide.model.shape import Kind, Placement, Shape
 
 DEFAULT_RETRIES = 3
 DEFAULT_MAX_PAYLOAD = 8 * 1024**3
+MAX_BUNDLES = 4096
+MAX_CONCURRENCY = 1024
+MAX_NAME_LENGTH = 256
+
+
+class GroupLike(Protocol):
+    id: str
+
+    @property
+    def bundles(self) -> list[dict[str, float]]: ...
 
 
 class Options(TypedDict, total=False):
@@ -22,21 +32,46 @@ class Options(TypedDict, total=False):
     node: str | None
     placement: Placement
     priority: int
+    fit_timeout: float | None
+    group: GroupLike | None
+    bundle: int | None
     retries: int
     timeout: float | None
-    fit_timeout: float | None
+    name: str | None
+    detached: bool
+    restarts: int
+    movable: bool
+    concurrency: int
+
+
+_NOT_FOR: dict[Kind, tuple[str, ...]] = {
+    "task": ("name", "detached", "restarts", "movable", "concurrency"),
+    "actor": ("retries", "timeout"),
+    "bundle": ("group", "name"),
+}
 
 
 class Terms(Struct, frozen=True, cache_hash=True):
-    """Checked options: the shape, which the head sees, and what only the client enforces."""
+    """Checked options: the shape, which the scheduler sees, and all the rest."""
 
     shape: Shape
     retries: int = DEFAULT_RETRIES
     timeout: float | None = None
     fit_timeout: float | None = None
+    actor: str | None = None  # Set for the calls to an actor.
 
 
-def terms_of(options: Mapping[str, Any]) -> Terms:
+class Traits(Struct, frozen=True):
+    """The options that only an actor has."""
+
+    name: str | None = None
+    detached: bool = False
+    restarts: int = 0
+    movable: bool = False
+    concurrency: int = 1
+
+
+def terms_of(options: Mapping[str, Any], kind: Kind = "task") -> Terms:
     _refuse_unknown(options)
     given = {name: value for name, value in options.items() if value is not None}
     timeout, fit_timeout = (
@@ -46,11 +81,60 @@ def terms_of(options: Mapping[str, Any]) -> Terms:
     if timeout == 0:
         raise ValueError("timeout must be above zero; pass None for no limit")
     retries = checked_count(given.get("retries", DEFAULT_RETRIES), "retries")
-    return Terms(_shape_of(given), retries, timeout, fit_timeout)
+    return Terms(_shape_of(given, kind), retries, timeout, fit_timeout)
+
+
+def traits_of(options: Mapping[str, Any]) -> Traits:
+    given = {k: v for k, v in options.items() if k in Traits.__struct_fields__ and v is not None}
+    traits = Traits(**given)
+    if traits.name is not None and not (
+        isinstance(traits.name, str) and 0 < len(traits.name) <= MAX_NAME_LENGTH
+    ):
+        raise TypeError(
+            f"name must be text of 1 to {MAX_NAME_LENGTH} characters, not {traits.name!r}"
+        )
+    for flag in ("detached", "movable"):
+        if not isinstance(getattr(traits, flag), bool):
+            raise TypeError(f"{flag} must be True or False, not {getattr(traits, flag)!r}")
+    concurrency = checked_count(traits.concurrency, "concurrency", least=1)
+    if concurrency > MAX_CONCURRENCY:
+        raise ValueError(f"concurrency must be at most {MAX_CONCURRENCY}, not {concurrency}")
+    restarts = checked_count(traits.restarts, "restarts")
+    name = traits.name and resources.checked_text(traits.name)
+    return Traits(name, traits.detached, restarts, traits.movable, concurrency)
+
+
+def misplaced(options: Mapping[str, Any], kind: Kind) -> str | None:
+    """An error's text, if an option is set that would have no effect on this kind of work."""
+    for name in _NOT_FOR[kind]:
+        if options.get(name):
+            return f"the {name} option does not apply to {'group' if kind == 'bundle' else kind}s"
+    return None
+
+
+def bundles_of(bundles: object, options: Mapping[str, Any]) -> list[Shape]:
+    if isinstance(bundles, Mapping | str) or not isinstance(bundles, Iterable):
+        raise TypeError(f'bundles must be a list such as [{{"cpu": 1}}], not {bundles!r}')
+    common, shapes = terms_of(options).shape, []
+    for bundle in bundles:
+        if not isinstance(bundle, Mapping):
+            raise TypeError(f'a bundle is a mapping such as {{"cpu": 1}}, not {bundle!r}')
+        custom = {name: n for name, n in bundle.items() if name not in (CPU, GPU, MEMORY)}
+        needs = resources.needs_of(bundle.get(CPU), bundle.get(GPU), bundle.get(MEMORY), custom)
+        if not needs:
+            raise ValueError(f"a bundle must ask for something, not {bundle!r}")
+        shapes.append(
+            Shape(needs, common.labels, common.node, "pack", common.priority, 0, "bundle")
+        )
+        if len(shapes) > MAX_BUNDLES:
+            raise ValueError(f"a group has at most {MAX_BUNDLES:,} bundles")
+    if not shapes:
+        raise ValueError("a group needs at least one bundle")
+    return shapes
 
 
 def _refuse_unknown(options: Mapping[str, Any]) -> None:
-    known = list(Options.__annotations__)
+    known = Options.__annotations__
     for name in options:
         if name not in known:
             import difflib
@@ -60,20 +144,31 @@ def _refuse_unknown(options: Mapping[str, Any]) -> None:
             raise TypeError(f"unknown option {name!r}: {hint}")
 
 
-def _shape_of(given: Mapping[str, Any]) -> Shape:
-    amounts = resources.amounts_of(
-        given.get("cpu", 1), given.get("gpu"), given.get("memory"), given.get("resources")
-    )
+def _shape_of(given: Mapping[str, Any], kind: Kind) -> Shape:
+    cpu = given.get("cpu", 0 if kind == "actor" else 1)
+    needs = resources.needs_of(cpu, given.get("gpu"), given.get("memory"), given.get("resources"))
     placement = given.get("placement", "pack")
     if placement not in get_args(Placement):
         raise ValueError(f"placement must be one of {get_args(Placement)}, not {placement!r}")
     node = given.get("node")
     if not isinstance(node, str | None):
         raise TypeError(f"node must be a node's id, not {node!r}")
+    group, bundle = given.get("group"), given.get("bundle")
+    if group is not None and not hasattr(type(group), "bundles"):
+        raise TypeError(f"group must be what client.group() returned, not {group!r}")
+    if bundle is not None:
+        bundle = checked_count(bundle, "bundle")
+        if group is None:
+            raise ValueError("the bundle option needs the group option")
+        if bundle >= len(group.bundles):
+            raise ValueError(f"the group has bundles 0 to {len(group.bundles) - 1}, not {bundle}")
     return Shape(
-        needs=(*sorted(amounts.items()), (resources.PROCESSES, 1)),
+        needs=(*needs, (resources.PROCESSES, 1)),
         labels=tuple(sorted(resources.checked_labels(given.get("labels")).items())),
-        node=node,
+        node=node and resources.checked_text(node),
         placement=placement,
         priority=checked_count(given.get("priority", 0), "priority", least=-(2**31)),
+        kind=kind,
+        group=None if group is None else group.id,
+        bundle=bundle,
     )

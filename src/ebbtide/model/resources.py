@@ -13,6 +13,9 @@ MEMORY = "memory"
 # Every lease takes one of its node's process slots, so work that asks for no CPU is bounded too.
 PROCESSES = "process slots"
 PROCESSES_PER_NODE = 4096
+# Each GPU is also a resource of its own, so that a fraction sits on one card.
+CARD = "gpu #"
+MAX_GPUS = 1024
 
 # Divisible by 10,000 and by every number up to 16: 0.0001 and 1/3 of a CPU are both exact.
 UNIT = 90_090_000
@@ -36,8 +39,13 @@ def checked_number(value: object, what: str) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{what} must be a number, not {value!r}")
     if not 0 <= float(value) < MAX_AMOUNT:
-        raise ValueError(f"{what} must be a finite number, zero or more, not {value!r}")
+        raise ValueError(f"{what} must be a finite number from 0 to 2**62, not {value!r}")
     return float(value)
+
+
+def checked_text(text: str) -> str:
+    """Raises for a lone surrogate, which no message could carry."""
+    return text.encode().decode()
 
 
 def checked_count(value: object, what: str, least: int = 0) -> int:
@@ -68,11 +76,36 @@ def amounts_of(cpu: object, gpu: object, memory: object, custom: object) -> Amou
     for name in custom:
         if not isinstance(name, str) or not name:
             raise TypeError(f"a resource's name must be a string, not {name!r}")
-        if name.lower() in (CPU, GPU, MEMORY, PROCESSES):
+        if checked_text(name).lower() in (CPU, GPU, MEMORY, PROCESSES) or name.startswith(CARD):
             raise ValueError(f"{name!r} is built in: pass {name.lower()}= instead of resources=")
     given = {CPU: cpu, GPU: gpu, MEMORY: memory, **custom}
     units = {name: to_units(name, value) for name, value in given.items() if value is not None}
     return {name: amount for name, amount in units.items() if amount}
+
+
+def needs_of(cpu: object, gpu: object, memory: object, custom: object) -> Needs:
+    amounts = amounts_of(cpu, gpu, memory, custom)
+    if amounts.get(GPU, 0) > UNIT and amounts[GPU] % UNIT:
+        raise ValueError(f"gpu must be a fraction of one card or a whole number, not {gpu!r}")
+    return tuple(sorted(amounts.items()))
+
+
+def offer_of(cpu: object, gpu: object, memory: object, custom: object) -> Amounts:
+    """All that a node with these resources has to hand out."""
+    amounts = amounts_of(cpu, gpu, memory, custom)
+    gpus = amounts.get(GPU, 0)
+    if gpus > MAX_GPUS * UNIT:
+        raise ValueError(f"a node has at most {MAX_GPUS} GPUs, not {gpu!r}")
+    cards = {f"{CARD}{n // UNIT}": min(UNIT, gpus - n) for n in range(0, gpus, UNIT)}
+    return amounts | cards | {PROCESSES: PROCESSES_PER_NODE}
+
+
+def pick_cards(room: Amounts, amount: int) -> Needs | None:
+    """Whole cards or, for a fraction, the fullest card that still holds it."""
+    each, count = min(amount, UNIT), max(1, amount // UNIT)
+    fitting = [name for name, free in room.items() if free >= each and name.startswith(CARD)]
+    fitting.sort(key=room.__getitem__)
+    return tuple((name, each) for name in fitting[:count]) if len(fitting) >= count else None
 
 
 def checked_labels(labels: object) -> dict[str, str]:
@@ -82,14 +115,18 @@ def checked_labels(labels: object) -> dict[str, str]:
         isinstance(text, str) for pair in labels.items() for text in pair
     ):
         raise TypeError(f"labels must map strings to strings, not {labels!r}")
-    return dict(labels)
+    return {checked_text(key): checked_text(value) for key, value in labels.items()}
+
+
+def _is_public(name: str) -> bool:
+    return name != PROCESSES and not name.startswith(CARD)
 
 
 def to_public(amounts: Mapping[str, int]) -> dict[str, float]:
     return {
         name: float(amount) if name == MEMORY else amount / UNIT
         for name, amount in amounts.items()
-        if name != PROCESSES
+        if _is_public(name)
     }
 
 
@@ -107,7 +144,7 @@ def describe_amount(name: str, amount: int) -> str:
 
 
 def describe(needs: Iterable[tuple[str, int]]) -> str:
-    parts = [describe_amount(name, amount) for name, amount in needs if name != PROCESSES]
+    parts = [describe_amount(name, amount) for name, amount in needs if _is_public(name)]
     return ", ".join(parts) or "a process slot"
 
 

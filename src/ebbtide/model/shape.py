@@ -7,23 +7,49 @@ from msgspec import Struct
 from ebbtide.model import resources
 from ebbtide.model.resources import Needs
 
-Placement = Literal["pack", "spread"]
+Placement = Literal["pack", "spread", "local"]
+Strategy = Literal["pack", "spread", "strict_pack", "strict_spread"]
+# A task's lease can be recalled between calls. The others are *resident*: they stay until ended.
+Kind = Literal["task", "actor", "bundle"]
+
+# Each level of nested work holds a process while it waits.
+MAX_DEPTH = 256
 
 
-class Shape(Struct, frozen=True, array_like=True, cache_hash=True):
+class Shape(Struct, frozen=True, array_like=True, cache_hash=True, omit_defaults=True):
     needs: Needs
     labels: tuple[tuple[str, str], ...] = ()
     node: str | None = None
     placement: Placement = "pack"
     priority: int = 0
+    depth: int = 0  # How many tasks or actors lie between it and the root client.
+    kind: Kind = "task"
+    group: str | None = None
+    bundle: int | None = None
+    near: str | None = None  # For "local" placement: the node of whoever asked.
+
+    def amount(self, resource: str) -> int:
+        for name, amount in self.needs:
+            if name == resource:
+                return amount
+        return 0
 
     @property
     def threads(self) -> int:
         """How many threads numeric libraries may start under a lease of this shape."""
-        return max(1, dict(self.needs).get(resources.CPU, 0) // resources.UNIT)
+        return max(1, self.amount(resources.CPU) // resources.UNIT)
 
     def __str__(self) -> str:
         text = resources.describe(self.needs)
         if self.labels:
             text += " with " + ", ".join(f"label {key}={value}" for key, value in self.labels)
+        if self.group is not None:
+            text += (
+                " in " + ("" if self.bundle is None else f"bundle {self.bundle} of ") + self.group
+            )
         return text if self.node is None else f"{text} on node {self.node}"
+
+
+def root_of(owner: str) -> str:
+    """Nested clients, actors and groups are named ROOT/NAME, and count as their root's work."""
+    return owner.partition("/")[0]

@@ -39,10 +39,26 @@ class Event(Struct, frozen=True):
     reason: str
 
 
+class Actor(Struct, frozen=True):
+    id: str
+    title: str  # Its class, and its name if it has one.
+    node: str | None
+    state: str  # In a sentence.
+
+
+class Group(Struct, frozen=True):
+    id: str
+    strategy: str
+    nodes: list[str | None]
+    state: str
+
+
 class Status(Struct, frozen=True):
     nodes: list[Node]
     managers: list[Manager]
     waiting: list[Waiting]
+    actors: list[Actor]
+    groups: list[Group]
     events: list[Event]
     clients: int
 
@@ -55,3 +71,4 @@ class DrainReport(Struct, frozen=True):
     handed_back: int  # Queued calls that went back to their callers.
     finished: int  # Running calls that were left to finish.
     interrupted: int  # Running calls that the deadline, or the node's death, cut off.
+    moved: int  # Actors that were restored elsewhere.

@@ -16,8 +16,8 @@ from ebbtide.model.resources import PROCESSES_PER_NODE
 TICKET_BYTES = 4
 # One page of tickets, which every pipe can hold.
 MAX_TICKETS = 1024
-# Leased workers, idle ones, and those that are on their way out.
-MAX_WORKERS = 4 * PROCESSES_PER_NODE
+# Leased workers, those on lent CPU, idle ones, and those that are on their way out.
+MAX_WORKERS = 2 * PROCESSES_PER_NODE
 
 CALL, CUTOFF, ITEM = range(3)
 _CELL = 8  # Doubles: a cache line each, so that workers do not slow each other.

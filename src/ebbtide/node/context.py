@@ -1,23 +1,27 @@
-"""What a running task can learn about where it runs."""
+"""What a running task or actor can learn about where it runs."""
 
 from ebbtide.model.errors import EbbtideError
+from ebbtide.model.habitat import Habitat
 from ebbtide.model.resources import to_public
-from ebbtide.model.shape import Shape
 from ebbtide.node.board import Board
 
 
 class Context:
     """A live view: each attribute is about the call that is running when it is read."""
 
-    def __init__(self, board: Board) -> None:
-        self.node_id = ""
+    def __init__(self, habitat: Habitat, board: Board) -> None:
         self.attempt = 1
-        self.shape = Shape(())
+        self.gpu_ids: list[int | str] = []
+        self._habitat = habitat
         self._board = board
 
     @property
+    def node_id(self) -> str:
+        return self._habitat.node
+
+    @property
     def resources(self) -> dict[str, float]:
-        return to_public(dict(self.shape.needs))
+        return to_public(dict(self._habitat.seat.shape.needs))
 
     @property
     def draining(self) -> bool:
@@ -28,10 +32,11 @@ class Context:
 
 
 current: Context | None = None
+habitat: Habitat | None = None
 
 
 def context() -> Context:
-    """Inside a task: its node's id, its attempt (from 1), its resources, and any drain."""
+    """Inside a task or actor: its node, attempt (from 1), resources, GPUs and any drain."""
     if current is None:
-        raise EbbtideError("ebbtide.context() only works inside a task")
+        raise EbbtideError("ebbtide.context() only works inside a task or an actor")
     return current

@@ -5,6 +5,7 @@ It also outlives a node that is killed, for just long enough to kill that node's
 
 import contextlib
 import gc
+import importlib
 import os
 import select
 import signal
@@ -16,6 +17,7 @@ from typing import NoReturn
 
 from ebbtide.model import messages as m
 from ebbtide.model.exits import describe_exit
+from ebbtide.model.habitat import Habitat
 from ebbtide.node.board import Board
 from ebbtide.node.worker import Worker
 from ebbtide.wire.channel import Channel
@@ -24,11 +26,10 @@ from ebbtide.wire.frames import frame
 FDS_PER_WORKER = 4  # Its socket, its tickets, its stdout and its stderr.
 
 
-def start(board: Board) -> tuple[int, socket.socket]:
+def start(board: Board, habitat: Habitat, preload: list[str]) -> tuple[int, socket.socket]:
     """Fork the server. Call this before any thread or event loop exists."""
     ours, theirs = socket.socketpair()
-    gc.freeze()  # So that collections in workers leave the inherited pages shared.
-    pid = _fork(lambda: _Server(theirs, board).serve())
+    pid = _fork(lambda: _Server(theirs, board, habitat).serve(preload))
     theirs.close()
     return pid, ours
 
@@ -64,11 +65,12 @@ def _close_all_but(*keep: int) -> None:
 
 
 class _Server:
-    def __init__(self, sock: socket.socket, board: Board) -> None:
+    def __init__(self, sock: socket.socket, board: Board, habitat: Habitat) -> None:
         os.setsid()
         _close_all_but(sock.fileno())
         self._channel = Channel(sock)
         self._board = board
+        self._habitat = habitat
         self._pids: dict[str, int] = {}
         self._workers: dict[int, str] = {}
         self._signals, self._wakeup = os.pipe()
@@ -77,7 +79,10 @@ class _Server:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It means "drain", and the node does that.
 
-    def serve(self) -> None:
+    def serve(self, preload: list[str]) -> None:
+        for module in preload:  # While the node is joining, so it adds nothing to the boot.
+            importlib.import_module(module)
+        gc.freeze()  # So that collections in workers leave the inherited pages shared.
         sock = self._channel.sock.fileno()
         try:
             while True:
@@ -96,7 +101,10 @@ class _Server:
             for pid in self._workers:
                 os.waitpid(pid, 0)
 
-    def _obey(self, message: m.ForkWorker | m.KillWorker) -> None:
+    def _obey(self, message: m.ForkWorker | m.KillWorker | m.Route) -> None:
+        if isinstance(message, m.Route):
+            self._habitat.node_address = message.address
+            return
         if isinstance(message, m.KillWorker):
             if message.worker in self._pids:
                 kill_tree(self._pids[message.worker])
@@ -124,9 +132,7 @@ class _Server:
         os.dup2(stdout, 1)
         os.dup2(stderr, 2)
         _close_all_but(sock, tickets)
-        for fd in (sock, tickets):
-            os.set_inheritable(fd, False)
-        Worker(socket.socket(fileno=sock), tickets, self._board, cell).serve()
+        Worker(socket.socket(fileno=sock), tickets, self._board, cell, self._habitat).serve()
 
     def _reap(self) -> None:
         while self._workers:

@@ -1,21 +1,21 @@
-"""One client's leases of one shape on this node, and the calls that flow through them.
+"""One client's leases of one shape on this node, and the tasks that flow through them.
 
-Short calls are sent ahead, enough to keep a worker busy for HORIZON_S. Whatever has not started
-can be taken back, so sending ahead never leaves a call behind a slow one, or on a leaving node.
+Whatever has not started can be taken back, so sending ahead never leaves a call behind a slow one,
+or on a leaving node.
 """
 
-from collections import deque
 from operator import attrgetter
+from typing import Any
 
 from msgspec import Struct
 
 from ebbtide.model import messages as m
-from ebbtide.model.machine import Command, Send
-from ebbtide.model.shape import Shape
+from ebbtide.model.machine import NEVER, Peer, Send
 from ebbtide.node.pool import Pool
-from ebbtide.node.records import Dispatch, Owner, Position, Revoke, Share, Verdict, Worker
+from ebbtide.node.port import HORIZON_S, Pace, Port
+from ebbtide.node.records import Owner, Position, Verdict, Worker
+from ebbtide.scheduling.ledger import Lease
 
-HORIZON_S = 0.025
 # An idle lease is kept this long, so that calls made one at a time need not ask the head.
 LINGER_S = 0.05
 # How long a lease waits for its owner to connect.
@@ -25,7 +25,8 @@ _LOAD = attrgetter("load")
 
 
 class Slot(Struct, eq=False):
-    lease: int
+    lease: Lease
+    seat: m.Seat
     idle_since: float
     worker: Worker | None = None
 
@@ -33,78 +34,76 @@ class Slot(Struct, eq=False):
     def load(self) -> int:
         return len(self.worker.sent) if self.worker else 0
 
+    @property
+    def source(self) -> object:
+        """Leases of a lane that have the same source free the same room when they end."""
+        return self.lease.id < 0, self.lease.within, self.lease.cards
 
-class Lane:
-    def __init__(
-        self, owner: Owner, shape_id: int, shape: Shape, pool: Pool, commands: list[Command]
-    ) -> None:
-        self.owner = owner
-        self.shape_id = shape_id
-        self.shape = shape
+
+class Lane(Port):
+    def __init__(self, owner: Owner, shape_id: int, pool: Pool) -> None:
+        super().__init__(owner, shape_id, pool)
         self.slots: list[Slot] = []
-        self.recalled: set[int] = set()
+        self.recalled: list[Slot] = []
         self.ended: list[int] = []  # Leases for the node to release.
         self.tally: m.Tally | None = None  # Counts while the node drains.
-        self.queue: deque[m.Call] = deque()
-        self.parked: list[m.Call] = []  # Their large values are still on the way.
-        self._pool = pool
-        self._commands = commands
-        self._done: list[m.Done] = []
-        self._returned: list[int] = []
-        self._duration_s: float | None = None
-        self._depth = 1
-        self._stated = (0, 0)
+        self._pace = Pace()
         self._trim = False
 
     @property
     def workers(self) -> list[Worker]:
         return [slot.worker for slot in self.slots if slot.worker is not None]
 
+    def audience(self) -> Peer | None:
+        return self.owner.peer
+
     # Events
 
-    def accept(self, calls: list[m.Call]) -> None:
-        values = self.owner.values
-        for call in calls:
-            if call.function in values and (not call.needs or values.keys() >= set(call.needs)):
-                self.queue.append(call)
+    def heard(self, worker: Worker, messages: list[Any], now: float) -> None:
+        results = []
+        for message in messages:
+            if type(message) is m.Done:
+                results.append(message)
+                call, worker.deadline = worker.sent.popleft(), NEVER
+            elif type(message) is m.Started:
+                worker.deadline = (
+                    now + (worker.sent[0].timeout_s or NEVER) + worker.sent[0].cutoff_s
+                )
             else:
-                self.parked.append(call)
-
-    def unpark(self) -> None:
-        parked, self.parked = self.parked, []
-        self.accept(parked)
-
-    def finished(self, worker: Worker, results: list[m.Done], now: float) -> None:
-        seconds = 0.0
-        for done in results:
-            worker.sent.popleft()
-            seconds += done.seconds
-        mean = seconds / len(results)
-        duration = mean if self._duration_s is None else 0.75 * self._duration_s + 0.25 * mean
-        self._duration_s = duration
-        self._depth = min(m.MAX_CALLS_PER_MESSAGE, 1 + int(HORIZON_S / (duration + 1e-9)))
-        worker.progress_at, worker.stalled, worker.proven = now, False, True
-        worker.finished += len(results)
-        self._done += results
-        if self.tally is not None:
-            self.tally.finished += len(results)
+                if type(message) is m.Piece:
+                    worker.deadline = NEVER
+                if self.owner.peer is not None:
+                    self.pool.commands.append(Send(self.owner.peer, message))
+        if results:
+            self._pace.measured(results, call)
+            worker.progress_at, worker.stalled = now, False
+            worker.answered += len(results)
+            worker.finished += len(results)
+            self.done += results
+            if self.tally is not None:
+                self.tally.finished += len(results)
 
     def cancel(self, ids: list[int], kill: bool) -> None:
         wanted = set(ids)
-        self.queue = deque(call for call in self.queue if call.id not in wanted)
-        self.parked = [call for call in self.parked if call.id not in wanted]
         for worker in self.workers:
             if found := wanted.intersection(call.id for call in worker.sent):
                 worker.cancelled |= dict.fromkeys(found, kill)
                 wanted -= found
-                self._revoke(worker)
-        self._returned += sorted(wanted)
+                self.pool.revoke(worker)
+        self.discard(wanted)
+
+    def stall(self, worker: Worker) -> None:
+        """The worker's call will be a while, so nothing should wait behind it."""
+        if not worker.stalled and worker.sent:
+            worker.stalled = True
+            if len(worker.sent) > 1 or worker.sent[0].cutoff_s:
+                self.pool.revoke(worker)
 
     def condemn(self, worker: Worker, verdict: Verdict) -> None:
         """Kill a worker, once it is certain which call it is in."""
         if worker.verdict is None:
             worker.verdict = verdict
-            self._revoke(worker)
+            self.pool.revoke(worker)
 
     def revoked(self, worker: Worker, unstarted: int, position: Position | None) -> None:
         self._take_back(worker, unstarted)
@@ -114,24 +113,21 @@ class Lane:
         worker.cancelled.clear()
         verdict = worker.verdict
         if verdict is not None and verdict.call in (None, running and running.id):
-            self._pool.kill(worker)
+            self.pool.kill(worker)
         elif not worker.killed:
             worker.verdict = None
             if running is not None and position is not None and position[0] == running.id:
-                self._done.append(m.Done(running.id, m.Outcome.SHORTENED, b"", 0, position[1] + 1))
+                self.done.append(m.Done(running.id, m.Outcome.SHORTENED, b"", 0, position[1] + 1))
 
     def lost(self, worker: Worker, how: str, unstarted: int, position: Position | None) -> None:
         # A worker that dies before its first call costs that call a try, or this could loop.
-        spared = worker.proven or worker.killed
+        spared = worker.answered or worker.killed
         self._take_back(worker, unstarted if spared else min(unstarted, len(worker.sent) - 1))
-        reason = f"its worker on node {self._pool.node} {how}"
-        verdict = worker.verdict if worker.killed else None
-        outcome, reason = (verdict.outcome, verdict.reason) if verdict else (None, reason)
+        crash = Verdict(m.Outcome.CRASHED, f"its worker on node {self.pool.node} {how}")
+        verdict = worker.verdict if worker.killed and worker.verdict else crash
         for call in worker.sent:
             item = position[1] if position and position[0] == call.id else m.UNKNOWN_ITEM
-            self._done.append(
-                m.Done(call.id, outcome or m.Outcome.CRASHED, reason.encode(), 0, item)
-            )
+            self.done.append(m.Done(call.id, verdict.outcome, verdict.reason.encode(), 0, item))
             if self.tally is not None:
                 self.tally.interrupted += 1
         for slot in self.slots:
@@ -142,19 +138,14 @@ class Lane:
         for _ in range(count):
             call = worker.sent.pop()
             if call.id in worker.cancelled:
-                self._returned.append(call.id)
+                self.returned.append(call.id)
             else:
                 self.queue.appendleft(call)
         self._trim = True
 
     def _unload(self, worker: Worker | None) -> None:
         if worker is not None and worker.ticketed and len(worker.sent) > 1:
-            self._revoke(worker)
-
-    def _revoke(self, worker: Worker) -> None:
-        if not worker.revoking:
-            worker.revoking, worker.ticketed = True, False
-            self._commands.append(Revoke(worker.id))
+            self.pool.revoke(worker)
 
     # Decisions
 
@@ -162,6 +153,7 @@ class Lane:
         """Run every so often: end idle leases, and free calls that are stuck behind slow ones."""
         attach = self.owner.attach
         linger = LINGER_S + 2 * attach.round_trip_s if attach else ATTACH_GRACE_S
+        patience = HORIZON_S + 2 * min(self._pace.duration_s or 0, HORIZON_S)
         for slot in list(self.slots):
             worker = slot.worker
             if worker is None or not worker.sent:
@@ -169,13 +161,9 @@ class Lane:
                 if idle_s > linger and not self.queue and not self.parked:
                     self._end(slot, now)
                 continue
-            chunk_s = worker.sent[0].cutoff_s
-            patience = max(HORIZON_S + 2 * min(self._duration_s or 0, HORIZON_S), 1.5 * chunk_s)
-            if not worker.stalled and now - worker.progress_at > patience:
-                worker.stalled = True
-                if len(worker.sent) > 1 or chunk_s:
-                    self._revoke(worker)
-            elif len(worker.sent) > 2 * self._depth + 4 * worker.finished:
+            if now - worker.progress_at > max(patience, 1.5 * worker.sent[0].cutoff_s):
+                self.stall(worker)
+            elif len(worker.sent) > 2 * self._pace.depth + 4 * worker.finished:
                 self._unload(worker)
             worker.finished = 0
 
@@ -183,25 +171,27 @@ class Lane:
         """End recalled leases, feed the workers, and report to the owner."""
         if self.recalled:
             self._yield_leases(now)
-        depth = 1 if self.recalled else self._depth
-        if not self.recalled:
-            self._feed(depth, now)
-        slots = len(self.slots) - len(self.recalled)
-        held = window = 0
+        depth = 1 if self.recalled else self._pace.depth
+        self._feed(depth, now)
+        held = window = borrowed = 0
         for slot in self.slots:
             worker = slot.worker
             window += 1 if worker is not None and worker.stalled else depth
             held += len(worker.sent) if worker is not None else 0
-        window -= len(self.recalled)
+            borrowed += slot.lease.id < 0
+        slots = len(self.slots) - len(self.recalled)
         if self._trim or self.recalled or not slots:
-            self._hand_back(keep=max(0, window - held), everything=not slots)
-        if self._done or self._returned or (slots, window) != self._stated:
-            self._report(slots, window)
+            self._trim = False
+            count = self.hand_back(max(0, window - held) if slots else None)
+            if self.tally is not None:
+                self.tally.handed_back += count
+        # Calls that are finishing under a recall count against the window, but make no room.
+        self.report(slots, window if slots else 0, self._pace.duration_s, borrowed)
 
     def _yield_leases(self, now: float) -> None:
-        """Leases of a lane are alike, so the first to fall idle goes, whichever was named."""
-        for slot in list(self.slots):
-            if self.recalled and not slot.load:
+        """Of leases that are alike, the first to fall idle goes, whichever was named."""
+        for slot in [slot for slot in self.slots if not slot.load]:
+            if any(named.source == slot.source for named in self.recalled):
                 self._end(slot, now)
         if self.recalled:
             for worker in self.workers:
@@ -209,18 +199,18 @@ class Lane:
 
     def _end(self, slot: Slot, now: float) -> None:
         self.slots.remove(slot)
-        self.ended.append(slot.lease)
-        if self.recalled:
-            self.recalled.remove(slot.lease if slot.lease in self.recalled else max(self.recalled))
+        self.ended.append(slot.lease.id)
+        if alike := [named for named in self.recalled if named.source == slot.source]:
+            self.recalled.remove(slot if slot in alike else alike[0])
         if slot.worker is not None:
-            self._pool.give_back(slot.worker, now)
+            self.pool.give_back(slot.worker, now)
 
     def _feed(self, depth: int, now: float) -> None:
         """Level the workers' loads, emptiest first."""
         queue, slots = self.queue, self.slots
         if len(slots) > 1:
             slots = sorted(slots, key=_LOAD)
-            if not queue and not slots[0].load and slots[-1].load > 1:
+            if not queue and not slots[0].load:
                 self._unload(slots[-1].worker)
         if not queue or not slots:
             return
@@ -231,43 +221,17 @@ class Lane:
                 break
             worker = slot.worker
             if worker is None:
-                worker = slot.worker = self._pool.take(self.owner, self.shape.threads)
-                worker.lane = self
+                worker = slot.worker = self.pool.take(slot.lease)
+                worker.holder = self
             if not (worker.revoking or worker.killed or (worker.stalled and worker.sent)):
-                self._dispatch(worker, [queue.popleft() for _ in range(count)], now)
+                self._dispatch(slot, worker, [queue.popleft() for _ in range(count)], now)
 
-    def _dispatch(self, worker: Worker, calls: list[m.Call], now: float) -> None:
-        loaded = worker.loaded
-        for call in calls:
-            if call.function not in loaded or call.needs:
-                for key in (call.function, *call.needs):
-                    if key not in loaded:
-                        loaded.add(key)
-                        self._commands.append(Share(worker.id, key, self.owner.values[key]))
+    def _dispatch(self, slot: Slot, worker: Worker, calls: list[m.Call], now: float) -> None:
+        attach = self.owner.attach
+        if attach is not None and worker.environment is not attach.environment:
+            self.pool.set_up(worker, attach.environment)
         if not worker.sent:
             worker.progress_at, worker.stalled = now, False
         worker.sent += calls
-        worker.ticketed = True
         worker.finished += len(calls) // 4  # So that a fresh batch is not taken for a backlog.
-        worker.batches += 1
-        shape = None if worker.shape is self.shape else self.shape
-        worker.shape = self.shape
-        self._commands.append(Dispatch(worker.id, m.Work(worker.batches, shape, calls)))
-
-    def _hand_back(self, keep: int, everything: bool) -> None:
-        self._trim = False
-        calls = [self.queue.pop() for _ in range(len(self.queue) - keep)][::-1]
-        if everything:
-            calls += self.parked
-            self.parked = []
-        self._returned += [call.id for call in calls]
-        if self.tally is not None:
-            self.tally.handed_back += len(calls)
-
-    def _report(self, slots: int, window: int) -> None:
-        if self.owner.peer is not None:
-            report = m.Report(
-                self.shape_id, self._done, self._returned, slots, window, self._duration_s
-            )
-            self._commands.append(Send(self.owner.peer, report))
-            self._done, self._returned, self._stated = [], [], (slots, window)
+        self.pool.dispatch(worker, self.owner, slot.seat, calls)

@@ -3,12 +3,17 @@
 from typing import Any
 
 from ebbtide.model import messages as m
-from ebbtide.model import resources
 from ebbtide.model.machine import HEAD, NEVER, Close, Exit, Machine, Peer, ProtocolError
 from ebbtide.model.nodes import NodeInfo
+from ebbtide.model.resources import CPU, MEMORY, UNIT
+from ebbtide.model.shape import root_of
+from ebbtide.node.cache import Cache
+from ebbtide.node.host import Caller, Host
 from ebbtide.node.lane import Lane, Slot
+from ebbtide.node.loans import Loans
 from ebbtide.node.pool import Pool
-from ebbtide.node.records import Owner, Position, PostDraining, Verdict, Worker
+from ebbtide.node.port import Port
+from ebbtide.node.records import Holder, Owner, Position, PostDraining, Verdict, Worker
 from ebbtide.scheduling import placement
 from ebbtide.scheduling.ledger import Account, Lease, Ledger
 
@@ -21,27 +26,30 @@ LAST_WORDS_S = 1.0
 
 
 class NodeMachine(Machine):
-    def __init__(self, info: NodeInfo, manager: str | None) -> None:
+    def __init__(self, info: NodeInfo, manager: str | None, gpu_ids: list[str]) -> None:
         super().__init__()
         self.id = ""
         self.ledger = Ledger()
         self.owners: dict[str, Owner] = {}
-        self.pool = Pool(self.commands, 4 + 2 * info.total.get(resources.CPU, 0) // resources.UNIT)
+        self.pool = Pool(self.commands, 16 + 8 * info.total.get(CPU, 0) // UNIT, gpu_ids)
+        self.loans = Loans(self.ledger)
+        self.lanes: dict[Lane, None] = {}
+        self.hosts: dict[int, Host] = {}  # By lease.
         self.tally: m.Tally | None = None  # Set once the node drains.
         self._info = info
         self._manager = manager
+        self._cache = Cache(info.total.get(MEMORY, 0), self.pool)
         self._peers: dict[Peer, Owner] = {}
-        self._stirred: dict[Lane, None] = {}
+        self._stirred: dict[Holder, None] = {}
+        self._recalls: set[int] = set()  # The head's.
+        self._evictions: set[int] = set()  # Recalls of the node's own, which nothing withdraws.
+        self._ending: dict[int, None] = {}  # Bundles that go once they are empty.
         self._seen = 0
         self._changed = False
-        self._heartbeat_s = self._heartbeat_at = self._deadline = self._timer_at = NEVER
-        self._review_at = NEVER
+        self._heartbeat_s = self._heartbeat_at = self._orphan_s = self._serve_until = NEVER
+        self._deadline = self._timer_at = self._review_at = NEVER
         self._drain_stated: tuple[object, ...] = ()
         self.send(HEAD, m.Join(info))
-
-    @property
-    def lanes(self) -> list[Lane]:
-        return [lane for owner in self.owners.values() for lane in owner.lanes.values()]
 
     def receive(self, peer: Peer, messages: list[Any], now: float) -> None:
         if worker := self.pool.workers.get(peer):  # type: ignore[arg-type]
@@ -57,53 +65,122 @@ class NodeMachine(Machine):
         if peer == HEAD:
             self.commands.append(Exit("the connection to the head closed", planned=False))
         elif peer in self._peers:
-            self._drop(self._peers[peer])
+            self._drop(self._peers[peer], now)
 
     # The head
 
     def _from_head(self, message: m.Message, now: float) -> None:
         match message:
-            case m.Propose(proposals):
-                for proposal in proposals:
+            case m.Propose():
+                for proposal in message.proposals:
                     self._consider(proposal, now)
-            case m.Recall(leases) if self.tally is None:
-                self._recall(set(leases))
+            case m.EndLease() if message.lease in self.ledger.leases:
+                self._end(self.ledger.leases[message.lease], message.reason)
+            case m.Heard(clock) if now <= self._serve_until:
+                self._serve_until = max(self._serve_until, clock + self._orphan_s)
+            case m.Recall(leases):
+                self._recalls = set(leases)
+                self._apply_recalls(list(self.lanes))
+            case m.StartActor() | m.PackActor() | m.ResumeActor() if message.lease in self.hosts:
+                self._direct(self.hosts[message.lease], message)
+            case m.Amend(lease, shape, cards, absorbs):
+                if absorbs in self.ledger.leases:
+                    self.ledger.release(absorbs)
+                if lease in self.ledger.leases:
+                    self.ledger.amend(lease, shape, cards)
             case m.Drain(deadline_s):
                 self.drain(deadline_s, now)
-            case m.OwnerGone(name) if name in self.owners:
-                self._drop(self.owners[name])
-            case m.Welcome(node, heartbeat_s):
+            case m.OwnerGone(name):
+                self._owner_gone(name, now)
+            case m.Welcome(node, heartbeat_s, _, orphan_s):
                 self.id = self.pool.node = node
-                self._heartbeat_s, self._changed = heartbeat_s, True
+                self._heartbeat_s, self._heartbeat_at = heartbeat_s, now
+                self._orphan_s, self._serve_until = orphan_s, now + orphan_s
                 self.ledger.add_node(Account.empty(node, self._info.total, self._info.labels))
+                self.ledger.accounts[node].open = self.tally is None
             case m.Dismiss(reason, planned):
                 self.commands.append(Exit(reason, planned))
 
     def _consider(self, proposal: m.Proposal, now: float) -> None:
-        self._seen = proposal.lease
-        refused = placement.refusal(self.ledger.accounts[self.id], proposal.shape)
-        if refused or self.tally is not None:
+        self._seen, shape = proposal.lease, proposal.shape
+        request = (proposal.owner, proposal.shape_id)
+        lease = Lease(proposal.lease, self.id, request, shape, proposal.cards, proposal.within)
+        if not self._fits(lease):
             self._changed = True  # The next heartbeat leaves it out, and that is the rejection.
             return
-        request = (proposal.owner, proposal.shape_id)
-        self.ledger.grant(Lease(proposal.lease, self.id, request, proposal.shape))
-        owner = self.owners.setdefault(proposal.owner, Owner(proposal.owner))
-        lane = owner.lanes.get(proposal.shape_id)
-        if lane is None:
-            lane = Lane(owner, proposal.shape_id, proposal.shape, self.pool, self.commands)
-            owner.lanes[proposal.shape_id] = lane
-        lane.slots.append(Slot(proposal.lease, now))
-        self._stirred[lane] = None
+        self.ledger.grant(lease)
+        seat = m.Seat(shape, (*proposal.lineage, lease.id))
+        if shape.kind == "task":
+            self._seat(lease, seat, now)
+        elif shape.kind == "actor":
+            self.hosts[lease.id] = Host(lease, seat, self.pool, self._host_ended)
+        else:
+            self._changed = True  # Its group is not ready until the head has heard.
 
-    def _recall(self, leases: set[int]) -> None:
-        for lane in self.lanes:
-            recalled = {slot.lease for slot in lane.slots} & leases
+    def _fits(self, lease: Lease) -> bool:
+        if self._deadline <= 0 or (
+            lease.within is not None and lease.within not in self.ledger.bundles
+        ):
+            return False
+        account = self.ledger.account_of(lease)
+        # Only the head knows which of its group's bundles this is.
+        account.bundle = lease.shape.bundle
+        cards_free = all(account.free.get(card, 0) >= amount for card, amount in lease.cards)
+        return cards_free and placement.refusal(account, lease.shape) is None
+
+    def _seat(self, lease: Lease, seat: m.Seat, now: float) -> None:
+        name, shape_id = lease.request
+        owner = self.owners.get(name) or self.owners.setdefault(name, Owner(name))
+        lane = owner.ports.get(shape_id)
+        if not isinstance(lane, Lane):
+            lane = owner.ports[shape_id] = Lane(owner, shape_id, self.pool)
+            lane.tally, self.lanes[lane] = self.tally, None
+        lane.slots.append(Slot(lease, seat, now))
+        self._stirred[lane] = None
+        self._review_at = min(self._review_at, now + REVIEW_EVERY_S)
+
+    def _direct(self, host: Host, order: m.StartActor | m.PackActor | m.ResumeActor) -> None:
+        if isinstance(order, m.StartActor):
+            host.start(order)
+        elif isinstance(order, m.PackActor):
+            host.pause(order)
+        else:
+            host.resume()
+        self._stirred[host] = None
+
+    def _end(self, lease: Lease, reason: str) -> None:
+        """End a lease now, with all that runs under it."""
+        if lease.shape.kind == "actor":
+            self.hosts[lease.id].end(reason)
+        elif lease.shape.kind == "bundle":
+            self._ending[lease.id], bundle = None, self.ledger.bundles[lease.id]
+            bundle.open = False
+            for inner in list(bundle.leases.values()):
+                self._end(inner, reason)
+        elif isinstance(lane := self.owners[lease.owner].ports[lease.request[1]], Lane):
+            self._evictions.add(lease.id)
+            self._apply_recalls([lane])
+            for slot in lane.slots:
+                if slot.lease is lease and slot.worker is not None and slot.load:
+                    lane.condemn(slot.worker, Verdict(m.Outcome.EVICTED, reason))
+
+    def _apply_recalls(self, lanes: list[Lane]) -> None:
+        for lane in lanes:
+            recalled = [slot for slot in lane.slots if self._is_recalled(slot.lease.id)]
             if recalled != lane.recalled:
                 lane.recalled = recalled
                 self._stirred[lane] = None
 
+    def _is_recalled(self, lease: int) -> bool:
+        if lease < 0:
+            return lease in self.loans.by_lease[lease].scheduler.recalls.get(self.id, ())
+        return lease in self._recalls or lease in self._evictions
+
     def drain(self, deadline_s: float | None, now: float) -> None:
-        """Take no new lease, hand queued calls back, and let running ones finish."""
+        """Take no new lease, hand queued calls back, and let running ones finish.
+
+        Actors and bundles are the head's to move. The children of waiting tasks run on.
+        """
         if deadline_s is not None:
             self._deadline = min(self._deadline, now + deadline_s)
             self._timer_at = now
@@ -112,215 +189,296 @@ class NodeMachine(Machine):
             self.commands.append(PostDraining())
             for peer in self._peers:
                 self.send(peer, m.Leaving())
+            for account in self.ledger.accounts.values():
+                account.open = False
+                self._evictions |= account.leases.keys()
             for lane in self.lanes:
                 lane.tally = self.tally
-            self._recall(set(self.ledger.leases))
+            self._apply_recalls(list(self.lanes))
 
     # Clients
 
     def _from_client(self, peer: Peer, message: m.Message, now: float) -> None:
         owner = self._peers.get(peer)
         if type(message) is m.Calls and owner is not None:
-            if lane := self._lane(owner, message.shape_id, message.calls):
-                lane.accept(message.calls)
-            return
-        if type(message) is m.Attach:
-            return self._attach(peer, message, now)
-        if owner is None:
+            if port := self._port(owner, message.shape_id, message.calls):
+                port.accept(message.calls)
+        elif type(message) is m.Attach:
+            self._attach(peer, message, now)
+        elif owner is None or owner.attach is None:
             raise ProtocolError(f"{type(message).__name__} before Attach")
-        match message:
-            case m.Value(key, data):
-                self.stored(peer, key, data)
-            case m.Forget(keys):
-                for key in keys:
-                    owner.values.pop(key, None)
-                for worker in owner.workers.values():
-                    if known := [key for key in keys if key in worker.loaded]:
-                        worker.loaded.difference_update(known)
-                        self.send(worker.id, m.Forget(known))
-            case m.Cancel(shape_id, ids, kill):
-                if lane := self._lane(owner, shape_id, ids):
-                    lane.cancel(ids, kill)
-            case _:
-                raise ProtocolError(f"unexpected {type(message).__name__}")
+        elif type(message) is m.Lend:
+            self._lend(owner, self.pool.workers.get(owner.attach.worker or ""), message)
+        elif type(message) is m.Value:
+            self.stored(peer, message.key, message.data, len(message.data or b""))
+        elif type(message) is m.Forget:
+            self._cache.forget(owner, message.keys)
+        elif type(message) is m.Open:
+            if (host := self.hosts.get(message.lease)) and message.shape_id not in owner.ports:
+                host.open(owner, message.shape_id)
+                self._stirred[host] = None
+        elif type(message) is m.Cancel:
+            if port := self._port(owner, message.shape_id, message.calls):
+                port.cancel(message.calls, message.kill)
+        else:
+            raise ProtocolError(f"unexpected {type(message).__name__}")
 
-    def _lane(self, owner: Owner, shape_id: int, calls: list[m.Call] | list[int]) -> Lane | None:
-        """The lane for these calls. If it has closed, they go straight back."""
-        lane = owner.lanes.get(shape_id)
-        if lane is not None:
-            self._stirred[lane] = None
+    def _port(self, owner: Owner, shape_id: int, calls: list[m.Call] | list[int]) -> Port | None:
+        """The port for these calls. If it has closed, they go straight back."""
+        port = owner.ports.get(shape_id)
+        if port is not None:
+            self._stir(port)
         elif owner.peer is not None and owner.goodbye_at is None:
             ids = [call if isinstance(call, int) else call.id for call in calls]
             self.send(owner.peer, m.Report(shape_id, [], ids, 0, 0, None))
-        return lane
+        return port
 
-    def stored(self, peer: Peer, key: int, data: object) -> None:
+    def _stir(self, port: Any) -> None:
+        if type(port) is Caller:
+            port.host.stirred[port] = None
+            port = port.host
+        self._stirred[port] = None
+
+    def stored(self, peer: Peer, key: int, data: object, size: int) -> None:
         if owner := self._peers.get(peer):
-            owner.values[key] = data
-            for lane in owner.lanes.values():
-                if lane.parked:
-                    lane.unpark()
-                    self._stirred[lane] = None
+            self._cache.store(owner, key, data, size)
+            for port in owner.ports.values():
+                if port.parked:
+                    port.unpark()
+                    self._stir(port)
+
+    def _lend(self, owner: Owner, worker: Worker | None, statement: m.Lend) -> None:
+        if worker is not None:
+            self.loans.stated(worker, owner, statement)
 
     def _attach(self, peer: Peer, attach: m.Attach, now: float) -> None:
         owner = self.owners.get(attach.client)
         if owner is not None and owner.peer not in (None, peer):
-            self._drop(owner)  # It has given up on its old connection, and on the calls there.
+            self._drop(owner, now)  # It has given up on its old connection, and on the calls there.
         owner = self.owners.setdefault(attach.client, Owner(attach.client))
         if owner.peer is None and self.tally is not None:
             self.send(peer, m.Leaving())
         owner.peer, owner.attach = peer, attach
         self._peers[peer] = owner
-        for worker in owner.workers.values():
-            self.pool.set_up(worker)
-        for lane in owner.lanes.values():
-            self._stirred[lane] = None
-            for slot in lane.slots:
+        for port in owner.ports.values():
+            self._stir(port)
+            for slot in port.slots if isinstance(port, Lane) else ():
                 slot.idle_since = now
 
-    def _drop(self, owner: Owner) -> None:
+    def _owner_gone(self, name: str, now: float) -> None:
+        for owner in [o for o in self.owners.values() if name in (o.id, root_of(o.id))]:
+            self._drop(owner, now)
+        for worker in [worker for worker in self.pool.idle if worker.outfit.root == name]:
+            self.pool.kill(worker)
+
+    def _drop(self, owner: Owner, now: float) -> None:
         del self.owners[owner.id]
         if owner.peer is not None:
             del self._peers[owner.peer]
             self.commands.append(Close(owner.peer))
-        for worker in owner.workers.values():
-            worker.lane = None
-            self.pool.kill(worker)
-        for lane in owner.lanes.values():
-            self._stirred.pop(lane, None)
-            self._release([*lane.ended, *(slot.lease for slot in lane.slots)])
         owner.peer = None
-        owner.values.clear()
+        for port in owner.ports.values():
+            if isinstance(port, Caller):
+                port.host.hang_up(port)
+            elif isinstance(port, Lane):
+                self._abandon(port, now)
+        if owner.attach and (worker := self.pool.workers.get(owner.attach.worker or "")):
+            self.loans.forget(worker)
+        self._cache.forget(owner, None)
 
-    def _release(self, leases: list[int]) -> None:
+    def _abandon(self, lane: Lane, now: float) -> None:
+        del self.lanes[lane]
+        self._stirred.pop(lane, None)
+        for worker in lane.workers:
+            if worker.sent:
+                self.pool.kill(worker)
+                self.loans.forget(worker)
+            self.pool.give_back(worker, now)
+        self._release([*lane.ended, *(slot.lease.id for slot in lane.slots)], now)
+
+    def _release(self, leases: list[int], now: float) -> None:
         for lease in leases:
-            self.ledger.release(lease)
+            if lease < 0:
+                self.loans.release(lease, now)
+            else:
+                self._free(lease)
+        self._timer_at = min(self._timer_at, self.pool.reap(now))
+
+    def _free(self, lease: int) -> None:
+        if self.ledger.account_of(self.ledger.leases[lease]).overdrafts:
+            self.loans.due |= dict.fromkeys(self.loans.passed_up)  # A debt may now be repaid.
+        self.ledger.release(lease)
+        self._evictions.discard(lease)
         self._changed = True
+
+    def _host_ended(self, host: Host) -> None:
+        del self.hosts[host.lease.id]
+        self._free(host.lease.id)
+        if self.tally is not None:
+            self.tally.interrupted += len(host.sent)
 
     # Workers
 
     def _from_worker(self, worker: Worker, messages: list[Any], now: float) -> None:
-        results = []
-        for message in messages:
-            if type(message) is m.Done:
-                results.append(message)
-                worker.deadline = NEVER
-            elif type(message) is m.Started:
-                if worker.lane is not None:
-                    call = worker.sent[len(results)]
-                    worker.deadline = now + (call.timeout_s or NEVER) + call.cutoff_s
-                    self._timer_at = min(self._timer_at, worker.deadline)
-            else:
-                if type(message) is m.Piece:
-                    worker.deadline = NEVER
-                if worker.owner.peer is not None:
-                    self.send(worker.owner.peer, message)
-        if results and worker.lane is not None:
-            worker.lane.finished(worker, results, now)
-            self._stirred[worker.lane] = None
+        if worker.holder is not None:
+            worker.holder.heard(worker, messages, now)
+            self._stirred[worker.holder] = None
+            if worker.deadline < self._timer_at:
+                self._timer_at = worker.deadline
+            if self.loans.by_worker and (loan := self.loans.by_worker.get(worker)):
+                self.loans.due[loan] = None
 
     def revoked(self, worker_id: str, unstarted: int, position: Position | None) -> None:
         worker = self.pool.workers[worker_id]
         worker.revoking = False
-        if worker.lane is not None:
-            worker.lane.revoked(worker, unstarted, position)
-            self._stirred[worker.lane] = None
+        if worker.holder is not None:
+            worker.holder.revoked(worker, unstarted, position)
+            self._stirred[worker.holder] = None
         elif worker.verdict is not None:
             self.pool.kill(worker)
 
     def ended(self, worker_id: str, how: str, unstarted: int, position: Position | None) -> None:
         """A worker's process is gone, and all that it wrote has been received."""
         worker = self.pool.remove(worker_id)
-        if worker.lane is not None:
-            worker.lane.lost(worker, how, unstarted, position)
-            self._stirred[worker.lane] = None
+        self.loans.forget(worker)
+        if worker.holder is not None:
+            worker.holder.lost(worker, how, unstarted, position)
+            self._stirred[worker.holder] = None
 
     def out_of_memory(self, worker_id: str, reason: str) -> None:
         self._condemn(self.pool.workers[worker_id], Verdict(m.Outcome.CRASHED, reason))
 
     def _condemn(self, worker: Worker, verdict: Verdict) -> None:
-        if worker.lane is None:
+        if worker.holder is None:
             self.pool.kill(worker)
         else:
-            worker.lane.condemn(worker, verdict)
+            worker.holder.condemn(worker, verdict)
 
     # Decisions
 
     def decide(self, now: float) -> None:
-        if self._stirred and self._review_at > now + REVIEW_EVERY_S:
+        if now > self._serve_until:
+            self.commands[:] = [Exit(f"the head has been silent for {self._orphan_s:g} s", False)]
+            return
+        if self._stirred and self.lanes and self._review_at > now + REVIEW_EVERY_S:
             self._review_at = now + REVIEW_EVERY_S
         if now >= self._review_at:
             self._review(now)
         if now >= self._timer_at:
             self._enforce_deadlines(now)
-        while self._stirred:
-            lane = self._stirred.popitem()[0]
-            lane.flow(now)
-            if lane.ended:
-                self._tidy(lane, now)
+        loans = self.loans
+        while self._stirred or loans.due:
+            if loans.due:
+                self._settle_loans(now)
+            while self._stirred:
+                holder = self._stirred.popitem()[0]
+                holder.flow(now)
+                if type(holder) is Lane and holder.ended:
+                    self._tidy(holder, now)
+        if self._ending:
+            for lease in [n for n in self._ending if not self.ledger.bundles[n].leases]:
+                del self._ending[lease]
+                self._free(lease)
         if self.tally is not None:
             self._leave(self.tally, now)
         elif self._changed or now >= self._heartbeat_at:
             self._beat(False, now)
         self.wake_at = min(self._review_at, self._timer_at, self._heartbeat_at)
 
+    def _settle_loans(self, now: float) -> None:
+        loans = self.loans
+        while loans.due:
+            loan = loans.due.popitem()[0]
+            for lease, seat in loans.decide(loan, now):
+                self._seat(lease, seat, now)
+            if loan.scheduler.ledger.leases:
+                self._apply_recalls([p for p in loan.borrower.ports.values() if type(p) is Lane])
+            if (
+                type(lane := loan.worker.holder) is Lane
+                and not loan.worker.stalled
+                and loans.waiting(loan)
+            ):
+                lane.stall(loan.worker)
+                self._stirred[lane] = None
+            if loans.changed:
+                loans.changed, self._changed = False, True
+                self.ledger.set_loans(self.id, list(loans.passed_up.values()))
+            while loans.taken_back:
+                # The lender goes on at once, but no call starts after it until the debt is repaid.
+                lender = self.ledger.leases.get(loans.taken_back.pop())
+                if lender is not None and self.ledger.account_of(lender).debt:
+                    self._evictions.add(lender.id)
+                    self._apply_recalls(list(self.lanes))
+        self._timer_at = min(self._timer_at, loans.wake_at)
+
     def _review(self, now: float) -> None:
-        lanes = self.lanes
-        for lane in lanes:
+        calm = True
+        for lane in self.lanes:
             lane.review(now)
             self._stirred[lane] = None
-        calm = all(s.worker and s.worker.stalled for lane in lanes for s in lane.slots)
-        self._review_at = (
-            now + (SLOW_REVIEW_EVERY_S if calm else REVIEW_EVERY_S) if lanes else NEVER
-        )
+            calm &= all(slot.worker and slot.worker.stalled for slot in lane.slots)
+        interval = SLOW_REVIEW_EVERY_S if calm else REVIEW_EVERY_S
+        self._review_at = now + interval if self.lanes else NEVER
 
     def _enforce_deadlines(self, now: float) -> None:
-        self._timer_at = self.pool.reap(now)
-        for worker in self.pool.workers.values():
-            if now >= self._deadline:
-                reason = f"node {self.id} reached the deadline of its drain"
-                self._condemn(worker, Verdict(m.Outcome.EVICTED, reason))
-            elif now < worker.deadline:
+        self.loans.review(now)
+        self._timer_at = min(self.pool.reap(now), self.loans.wake_at)
+        if now >= self._deadline:
+            self._deadline = 0.0
+            reason = f"node {self.id} reached the deadline of its drain"
+            for lane in self.lanes:
+                for worker in lane.workers:
+                    lane.condemn(worker, Verdict(m.Outcome.EVICTED, reason))
+            for account in self.ledger.accounts.values():
+                for lease in list(account.leases.values()):
+                    self._end(lease, reason)
+            return
+        self._timer_at = min(self._timer_at, self._deadline)
+        for worker in (worker for lane in self.lanes for worker in lane.workers):
+            if now < worker.deadline:
                 self._timer_at = min(self._timer_at, worker.deadline)
             elif worker.sent:
                 call, worker.deadline = worker.sent[0], NEVER
                 reason = f"it ran past its timeout of {call.timeout_s:g} s"
                 self._condemn(worker, Verdict(m.Outcome.TIMED_OUT, reason, call.id))
-        if now < self._deadline:
-            self._timer_at = min(self._timer_at, self._deadline)
 
     def _tidy(self, lane: Lane, now: float) -> None:
-        self._release(lane.ended)
+        self._release(lane.ended, now)
         lane.ended = []
-        self._timer_at = min(self._timer_at, self.pool.reap(now))
         owner = lane.owner
         if not lane.slots:
-            del owner.lanes[lane.shape_id]
-            if owner.peer is None and not owner.lanes:
+            del owner.ports[lane.shape_id], self.lanes[lane]
+            if owner.peer is None and not owner.ports:
                 del self.owners[owner.id]
 
     def _leave(self, tally: m.Tally, now: float) -> None:
-        for owner in list(self._peers.values()):
-            if owner.goodbye_at is None and not owner.lanes:
+        idle = not self.ledger.leases and not self.lanes
+        for owner in list(self._peers.values()) if idle else ():
+            if owner.goodbye_at is None:
                 owner.goodbye_at = now
                 self.send(owner.peer, m.Goodbye())  # type: ignore[arg-type]
-            if owner.goodbye_at is not None:
-                last_words_at = max(owner.goodbye_at, self._deadline) + LAST_WORDS_S
-                expires_at = min(owner.goodbye_at + GOODBYE_GRACE_S, last_words_at)
-                if now >= expires_at:
-                    self._drop(owner)
-                else:
-                    self._timer_at = min(self._timer_at, expires_at)
-        tally.running = len(self.ledger.leases)
-        state = (tally.running, not self.owners)
+            last_words_at = max(owner.goodbye_at, self._deadline) + LAST_WORDS_S
+            expires_at = min(owner.goodbye_at + GOODBYE_GRACE_S, last_words_at)
+            if now >= expires_at:
+                self._drop(owner, now)
+            else:
+                self._timer_at = min(self._timer_at, expires_at)
+        tally.running = sum(len(lane.slots) for lane in self.lanes)
+        state = (tally.running, idle and not self.owners)
         if self._changed or state != self._drain_stated or now >= self._heartbeat_at:
             self._drain_stated = state
-            self._beat(not self.owners, now)
+            self._beat(state[1], now)
 
     def _beat(self, empty: bool, now: float) -> None:
         if not self.id:
             self._drain_stated = ()
             return
+        clock = 0.0
+        if now >= self._heartbeat_at:
+            clock, self._heartbeat_at = now, now + self._heartbeat_s
         leases = list(self.ledger.leases) if self._changed else None
-        self.send(HEAD, m.Heartbeat(self._manager, self._seen, leases, self.tally, empty))
-        self._changed, self._heartbeat_at = False, now + self._heartbeat_s
+        loans = list(self.loans.passed_up.values())
+        self.send(
+            HEAD, m.Heartbeat(self._manager, self._seen, leases, clock, loans, self.tally, empty)
+        )
+        self._changed = False

@@ -11,15 +11,19 @@ import msgspec
 import uvloop
 
 from ebbtide.model.errors import EbbtideError
+from ebbtide.model.habitat import Habitat
 from ebbtide.model.launch import NodeConfig
 from ebbtide.model.machine import HEAD, Exit
+from ebbtide.model.messages import Route
 from ebbtide.model.nodes import NodeInfo
 from ebbtide.node import forkserver
 from ebbtide.node.board import Board
+from ebbtide.node.gpus import device_ids
 from ebbtide.node.machine import NodeMachine
 from ebbtide.node.memory import MemoryGuard
 from ebbtide.node.shell import NodeShell
 from ebbtide.wire import addresses, handshake, tokens
+from ebbtide.wire.frames import frame
 from ebbtide.wire.limits import raise_file_limit
 
 log = logging.getLogger(__name__)
@@ -29,7 +33,7 @@ def run(config: NodeConfig, token: str) -> Exit:
     os.environ.pop(tokens.TOKEN_VARIABLE, None)  # Tasks inherit the environment.
     raise_file_limit()
     board = Board()
-    pid, server = forkserver.start(board)
+    pid, server = forkserver.start(board, Habitat(config.head, token), config.preload)
     try:
         return uvloop.run(_serve(config, token, board, server))
     finally:
@@ -43,8 +47,9 @@ async def _serve(config: NodeConfig, token: str, board: Board, server: socket.so
     address = addresses.of(listener)
     if not addresses.is_loopback(head.getsockname()[0]):
         address = addresses.reachable(address, via=addresses.of(head))
+    server.sendall(frame(Route("", address)))  # For the clients that tasks make.
     info = NodeInfo(config.id, config.type, config.total, config.labels, address, os.getpid())
-    machine = NodeMachine(info, config.manager)
+    machine = NodeMachine(info, config.manager, device_ids(config.total))
     shell = NodeShell(machine, board, server, MemoryGuard(config.memory_limit))
     shell.stop_on_errors()
     shell.attach(head, HEAD)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ebbtide.model import resources
 from ebbtide.model.resources import Amounts
+from ebbtide.node import gpus
 
 
 class Cgroups:
@@ -77,5 +78,8 @@ def capacity(
         cpu = max(1, int(min([cores, *cgroups.cpus()]) / nodes))
     if memory is None:
         memory = min([physical_memory(), *cgroups.memory_limits().values()]) // nodes
-    amounts = resources.amounts_of(cpu, gpu, memory, custom)
-    return amounts | {resources.PROCESSES: resources.PROCESSES_PER_NODE}
+    if gpu is None:
+        gpu = len(gpus.detect()) // nodes
+    total = resources.offer_of(cpu, gpu, memory, custom)
+    gpus.device_ids(total)  # Refuses more than may be used.
+    return total

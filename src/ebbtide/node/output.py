@@ -28,6 +28,9 @@ class Stream(io.RawIOBase):
         with open(output.stream, "wb", closefd=False) as file:
             file.write(output.data)
 
+    def close(self) -> None:
+        """It outlives any one task, so no task may close it."""
+
     def writable(self) -> bool:
         return True
 

@@ -1,16 +1,15 @@
 """The node's records of its clients and workers, and the commands that concern workers."""
 
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from msgspec import Struct, field
 
 from ebbtide.model import messages as m
 from ebbtide.model.machine import NEVER, Command, Peer
-from ebbtide.model.shape import Shape
 
 if TYPE_CHECKING:
-    from ebbtide.node.lane import Lane
+    from ebbtide.node.port import Port
 
 # Where a worker is in a chunk of `map`: the call's id, and the item.
 Position = tuple[int, int]
@@ -38,6 +37,7 @@ class PostDraining(Command):
 
 class Share(Command):
     worker: str
+    caller: str
     key: int
     data: Any
 
@@ -51,9 +51,9 @@ class Owner(Struct, eq=False):
     id: str
     peer: Peer | None = None  # None until it connects.
     attach: m.Attach | None = None
-    values: dict[int, object] = field(default_factory=dict)
-    lanes: dict[int, "Lane"] = field(default_factory=dict)
-    workers: dict[str, "Worker"] = field(default_factory=dict)
+    values: dict[int, Any] = field(default_factory=dict)
+    ports: dict[int, "Port"] = field(default_factory=dict)
+    loaded: dict["Worker", set[int]] = field(default_factory=dict)  # Its values in each worker.
     goodbye_at: float | None = None
 
 
@@ -65,22 +65,45 @@ class Verdict(Struct):
     call: int | None = None
 
 
+class Outfit(NamedTuple):
+    """What a worker is fixed to for life, since libraries read these settings once."""
+
+    root: str
+    threads: int
+    cards: tuple[str, ...]
+
+
+class Holder(Protocol):
+    """What a worker works for: a lane of tasks, or an actor."""
+
+    def heard(self, worker: "Worker", messages: list[Any], now: float) -> None: ...
+    def revoked(self, worker: "Worker", unstarted: int, position: Position | None) -> None: ...
+    def lost(
+        self, worker: "Worker", how: str, unstarted: int, position: Position | None
+    ) -> None: ...
+    def condemn(self, worker: "Worker", verdict: Verdict) -> None: ...
+    def audience(self) -> Peer | None:
+        """Who is shown what the worker prints."""
+
+    def flow(self, now: float) -> None: ...
+
+
 class Worker(Struct, eq=False):
     id: str
-    owner: Owner
-    threads: int
-    lane: "Lane | None" = None
-    shape: Shape | None = None
-    sent: deque[m.Call] = field(default_factory=deque)  # Unanswered, in order.
-    loaded: set[int] = field(default_factory=set)
+    outfit: Outfit
+    holder: Holder | None = None
+    seat: m.Seat | None = None
+    environment: m.Environment | None = None
+    callers: dict[Owner, None] = field(default_factory=dict)  # Those whose values it holds.
+    sent: deque[m.Call] = field(default_factory=deque)  # Unanswered tasks, in order.
     batches: int = 0
+    answered: int = 0
     progress_at: float = 0.0  # When it last got work while idle, or answered.
     finished: int = 0  # Since the last review.
     deadline: float = NEVER
     stalled: bool = False
     revoking: bool = False
     ticketed: bool = False  # It has been sent calls since the last were taken back.
-    proven: bool = False  # It has answered at least once.
     cancelled: dict[int, bool] = field(default_factory=dict)  # Call to whether to kill for it.
     verdict: Verdict | None = None
     killed: bool = False

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import os
 import socket
+from collections import deque
 from typing import Any
 
 from msgspec import Struct, field
 
 from ebbtide.model import messages as m
-from ebbtide.model.machine import Close, Exit, Peer
+from ebbtide.model.machine import Close, Exit, Peer, ProtocolError
 from ebbtide.model.resources import MEMORY
 from ebbtide.node import forkserver
 from ebbtide.node.board import CALL, MAX_WORKERS, Board, Tickets
@@ -21,6 +22,7 @@ from ebbtide.wire.regions import Region
 from ebbtide.wire.shell import Shell
 
 MEMORY_CHECK_EVERY_S = 0.1
+_FOR_THE_SHELL = frozenset({m.Piece, m.Output, m.Value})
 _OUTPUT_READ_BYTES = 64 * 1024
 
 
@@ -56,35 +58,51 @@ class NodeShell(Shell[NodeMachine]):
         self.machine.drain(None, self.now())
         self.step()
 
+    def attach(self, sock: socket.socket, peer: Peer | None = None) -> Link:
+        link = super().attach(sock, peer)
+        if peer is None and link.local:  # A client on this machine sends large values as files.
+            link.fds = deque()
+        return link
+
     def received(self, peer: Peer, messages: list[Any]) -> None:
         # Only large values and output need the shell; calls and results go straight through.
-        kinds = {*map(type, messages)}
-        if m.Piece in kinds and peer not in self._processes:
-            for message in messages:
-                if type(message) is m.Piece:
-                    self._gather(peer, message)
-            messages = [message for message in messages if type(message) is not m.Piece]
-        self.machine.receive(peer, messages, self.now())
-        self.step()
-        if (m.Piece in kinds or m.Output in kinds) and (feeder := self.links.get(peer)):
-            client = self._client_of(peer)
-            if client is not None:
+        if _FOR_THE_SHELL.isdisjoint(map(type, messages)):
+            self.machine.receive(peer, messages, self.now())
+            self.step()
+        elif peer in self._processes:
+            super().received(peer, messages)
+            if (feeder := self.links.get(peer)) and (client := self._audience(str(peer), messages)):
                 client.throttle(feeder)
+        else:
+            for message in messages:
+                self._from_client(peer, message)
+            self.step()
 
-    def _client_of(self, worker_id: Peer) -> Link | None:
-        worker = self.machine.pool.workers.get(str(worker_id))
-        return (
-            None
-            if worker is None or worker.owner.peer is None
-            else self.links.get(worker.owner.peer)
-        )
+    def _audience(self, worker_id: str, messages: list[Any]) -> Link | None:
+        worker, last = self.machine.pool.workers[worker_id], messages[-1]
+        if type(last) is m.Piece and (caller := self.machine.owners.get(last.caller)):
+            peer = caller.peer
+        else:
+            peer = worker.holder.audience() if worker.holder else None
+        return None if peer is None else self.links.get(peer)
+
+    def _from_client(self, peer: Peer, message: m.Message) -> None:
+        if type(message) is m.Piece:
+            self._gather(peer, message)
+        elif type(message) is m.Value and message.data is None:
+            if not (fds := self.links[peer].fds):
+                raise ProtocolError("a value came without its file; is the node out of files?")
+            region = Region(fds.popleft())
+            self.machine.stored(peer, message.key, region, len(region))
+        else:
+            self.machine.receive(peer, [message], self.now())
 
     def _gather(self, peer: Peer, piece: m.Piece) -> None:
         if not piece.offset:
-            self._arriving[peer] = Region.create(piece.size)
-        self._arriving[peer].write(piece.offset, piece.data)
+            self._arriving[peer] = Region.create()
+        self._arriving[peer].write(piece.offset, [piece.data])
         if piece.offset + len(piece.data) == piece.size:
-            self.machine.stored(peer, piece.key, self._arriving.pop(peer))
+            self.machine.stored(peer, piece.key, self._arriving.pop(peer), piece.size)
 
     def closed(self, peer: Peer) -> None:
         self._arriving.pop(peer, None)
@@ -108,9 +126,9 @@ class NodeShell(Shell[NodeMachine]):
     def _share(self, command: Share) -> None:
         if link := self.links.get(command.worker):
             if isinstance(command.data, Region):
-                link.send(m.Load(command.key, None), [command.data.fd])
+                link.send(m.Load(command.caller, command.key, None), [command.data.fd])
             else:
-                link.send(m.Load(command.key, command.data))
+                link.send(m.Load(command.caller, command.key, command.data))
 
     def _revoke(self, command: Revoke) -> None:
         self.machine.revoked(command.worker, *self._take_back(command.worker, final=False))
@@ -122,9 +140,12 @@ class NodeShell(Shell[NodeMachine]):
         return unstarted, self._board.position(process.cell, final)
 
     def _fork(self, worker: str) -> None:
-        process = self._processes[worker] = Process(self._free_cells.pop())
-        self._board.cell(process.cell)[CALL] = 0
+        cell = self._free_cells.pop() if self._free_cells else MAX_WORKERS
+        process = self._processes[worker] = Process(cell)
+        self._board.cell(cell)[CALL] = 0
         try:
+            if cell == MAX_WORKERS:
+                raise OSError(f"the node has {MAX_WORKERS:,} processes, which is the limit")
             with contextlib.ExitStack() as theirs:
                 process.tickets = Tickets()
                 ours, sock = socket.socketpair()
@@ -154,9 +175,10 @@ class NodeShell(Shell[NodeMachine]):
             data = os.read(source, _OUTPUT_READ_BYTES)
         except BlockingIOError:
             return
-        client = self._client_of(worker)
-        if data and client is not None:
-            client.send(m.Output(self._processes[worker].pipes[source], data))
+        output = [m.Output(self._processes[worker].pipes[source], data)]
+        client = self._audience(worker, output)
+        if data:
+            super().received(worker, output)
         if not data or (client is not None and client.congested):
             self.loop.remove_reader(source)
             if data:
@@ -182,7 +204,8 @@ class NodeShell(Shell[NodeMachine]):
         self.machine.ended(worker, how, *self._take_back(worker, final=True))
         if process.tickets is not None:
             process.tickets.close()
-        self._free_cells.append(self._processes.pop(worker).cell)
+        if self._processes.pop(worker).cell < MAX_WORKERS:
+            self._free_cells.append(process.cell)
         self.step()
 
     def _server_died(self) -> None:
@@ -200,7 +223,7 @@ class NodeShell(Shell[NodeMachine]):
                 continue  # Memory is about to be freed.
             candidates = [
                 Candidate(
-                    w.id, pid, dict(w.shape.needs if w.shape else ()).get(MEMORY, 0), bool(w.sent)
+                    w.id, pid, w.seat.shape.amount(MEMORY) if w.seat else 0, w.holder is not None
                 )
                 for w in workers
                 if (pid := self._processes[w.id].pid)

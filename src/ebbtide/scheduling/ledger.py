@@ -1,15 +1,24 @@
-"""Who holds what. Free capacity is total minus leases; `check` rebuilds every index."""
+"""Who holds what. Free capacity is total minus leases; `check` rebuilds every index.
+
+A lease is charged to an account: a node's, or that of the bundle that it is cut from. Only CPU
+can be overdrawn, and only against what waiting tasks have lent.
+"""
 
 from collections import Counter
+from collections.abc import Iterable
+from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from ebbtide.model import resources
-from ebbtide.model.resources import Amounts
-from ebbtide.model.shape import Shape
+from ebbtide.model.messages import Loan
+from ebbtide.model.resources import CPU, PROCESSES, Amounts, Needs
+from ebbtide.model.shape import Shape, root_of
 
 # An owner, and that owner's number for a shape.
 RequestKey = tuple[str, int]
+# A root client and a shape: the leases that "spread" keeps apart.
+Kin = tuple[str, Shape]
 
 
 class Lease(Struct, frozen=True, gc=False):
@@ -17,68 +26,155 @@ class Lease(Struct, frozen=True, gc=False):
     node: str
     request: RequestKey
     shape: Shape
+    cards: Needs = ()
+    within: int | None = None  # The lease of the bundle that it is cut from.
 
     @property
     def owner(self) -> str:
         return self.request[0]
 
+    @property
+    def needs(self) -> Needs:
+        return self.shape.needs + self.cards
+
+    @property
+    def kin(self) -> Kin:
+        return root_of(self.owner), self.shape
+
 
 class Account(Struct, eq=False):
-    """One node's page of the ledger."""
+    """A page of the ledger, for a node or for a bundle."""
 
-    id: str
+    node: str
     total: Amounts
     labels: dict[str, str]
     free: Amounts
     open: bool = True
+    pool: str | None = None  # For a node: its manager.
+    host: "Account | None" = None  # For a bundle: its node's account,
+    lease: int | None = None  # its own lease,
+    bundle: int | None = None  # and its place in its group.
     leases: dict[int, Lease] = field(default_factory=dict)
-    held: Counter[RequestKey] = field(default_factory=Counter)
+    held: Counter[Kin] = field(default_factory=Counter)
+    actors: int = 0
+    loans: list[Loan] = field(default_factory=list)
+    overdrafts: set[int] = field(default_factory=set)
 
     @classmethod
-    def empty(cls, id: str, total: Amounts, labels: dict[str, str]) -> "Account":
-        return cls(id, total, labels, dict(total))
+    def empty(cls, node: str, total: Amounts, labels: dict[str, str]) -> "Account":
+        return cls(node, total, labels, dict(total))
+
+    @property
+    def name(self) -> str:
+        return self.node if self.bundle is None else f"bundle {self.bundle}"
+
+    @property
+    def debt(self) -> int:
+        """CPU in use beyond the total, and beyond what is lent."""
+        return max(0, -self.free.get(CPU, 0) - sum(loan.cpu for loan in self.loans))
+
+    def credit(self, shape: Shape) -> int:
+        """Lent CPU that the shape may use. A task borrows only from shallower ones, so a CPU
+        never has more processes waiting on it than the recursion is deep."""
+        if not self.loans or shape.kind == "bundle":
+            return 0
+        return sum(n.cpu for n in self.loans if shape.kind == "actor" or n.depth < shape.depth)
+
+
+def bundle_total(needs: Needs) -> Amounts:
+    return dict(needs) | {PROCESSES: resources.PROCESSES_PER_NODE}
 
 
 class Ledger:
     def __init__(self) -> None:
-        self.accounts: dict[str, Account] = {}
+        self.accounts: dict[str, Account] = {}  # Of nodes.
+        self.bundles: dict[int, Account] = {}  # By lease.
         self.leases: dict[int, Lease] = {}
+        self.on_node: dict[str, dict[int, Lease]] = {}  # Those within bundles too.
         self.held: Counter[RequestKey] = Counter()
-        self.used: dict[str, Amounts] = {}  # By owner.
+        self.used: dict[str, Amounts] = {}  # By root client.
         self.total: Amounts = {}
 
     def add_node(self, account: Account) -> None:
-        assert account.id not in self.accounts and not account.leases, account
-        self.accounts[account.id] = account
+        assert account.node not in self.accounts and not account.leases, account
+        self.accounts[account.node], self.on_node[account.node] = account, {}
         resources.add(self.total, tuple(account.total.items()))
 
     def remove_node(self, node: str) -> None:
         account = self.accounts.pop(node)
-        assert not account.leases, account
+        assert not self.on_node.pop(node), account
         resources.add(self.total, tuple(account.total.items()), -1)
+
+    def account_of(self, lease: Lease) -> Account:
+        return self.accounts[lease.node] if lease.within is None else self.bundles[lease.within]
 
     def grant(self, lease: Lease) -> None:
         assert lease.id not in self.leases, lease
-        self.leases[lease.id] = self.accounts[lease.node].leases[lease.id] = lease
-        self._charge(lease, 1)
+        account = self.account_of(lease)
+        self._enter(lease, account)
+        if account.free.get(CPU, 0) < 0 and lease.shape.amount(CPU):
+            assert account.free[CPU] + account.credit(lease.shape) >= 0, f"{lease} does not fit"
+            account.overdrafts.add(lease.id)
+        if lease.shape.kind == "bundle":
+            bundle = Account.empty(lease.node, bundle_total(lease.needs), account.labels)
+            bundle.host, bundle.lease = account, lease.id
+            self.bundles[lease.id] = bundle
 
-    def release(self, lease_id: int) -> Lease:
-        lease = self.leases.pop(lease_id)
-        del self.accounts[lease.node].leases[lease_id]
-        self._charge(lease, -1)
-        return lease
+    def release(self, lease_id: int) -> list[Lease]:
+        """The lease, after any that were cut from it."""
+        released = []
+        if lease_id in self.bundles:
+            for inner in list(self.bundles[lease_id].leases):
+                released += self.release(inner)
+            del self.bundles[lease_id]
+        lease = self.leases[lease_id]
+        account = self.account_of(lease)
+        self._strike(lease, account)
+        account.overdrafts.discard(lease_id)
+        if account.loans:
+            account.loans = [loan for loan in account.loans if loan.lease != lease_id]
+        return [*released, lease]
 
-    def _charge(self, lease: Lease, times: int) -> None:
-        account = self.accounts[lease.node]
-        resources.add(account.free, lease.shape.needs, -times)
-        used = self.used.setdefault(lease.owner, {})
+    def amend(self, lease_id: int, shape: Shape, cards: Needs) -> Lease:
+        """Change a bundle's size, keeping what runs in it."""
+        old, bundle = self.leases[lease_id], self.bundles[lease_id]
+        new, account = structs.replace(old, shape=shape, cards=cards), self.account_of(old)
+        self._strike(old, account)
+        self._enter(new, account)
+        bundle.total = bundle_total(new.needs)
+        bundle.free = _remaining(bundle.total, bundle.leases.values())
+        return new
+
+    def set_loans(self, node: str, loans: list[Loan]) -> None:
+        for lease in self.on_node[node].values():
+            self.account_of(lease).loans = []
+        for loan in loans:
+            if loan.lease in self.leases:
+                self.account_of(self.leases[loan.lease]).loans.append(loan)
+
+    def _enter(self, lease: Lease, account: Account) -> None:
+        self.leases[lease.id] = account.leases[lease.id] = self.on_node[lease.node][lease.id] = (
+            lease
+        )
+        self._charge(lease, account, 1)
+
+    def _strike(self, lease: Lease, account: Account) -> None:
+        del self.leases[lease.id], account.leases[lease.id], self.on_node[lease.node][lease.id]
+        self._charge(lease, account, -1)
+
+    def _charge(self, lease: Lease, account: Account, times: int) -> None:
+        kin = lease.kin
+        resources.add(account.free, lease.needs, -times)
+        account.actors += times * (lease.shape.kind == "actor")
+        _count(self.held, lease.request, times)
+        _count(account.held, kin, times)
+        if account.host is not None:  # Its resources are counted in the bundle; its process is not.
+            account.host.free[PROCESSES] -= times
+            return
+        used = self.used.setdefault(kin[0], {})
         resources.add(used, lease.shape.needs, times)
         if not any(used.values()):
-            del self.used[lease.owner]
-        for held in (self.held, account.held):
-            held[lease.request] += times
-            if not held[lease.request]:
-                del held[lease.request]
+            del self.used[kin[0]]
 
     def share(self, amounts: Amounts) -> float:
         """The largest fraction of any one resource of the cluster that `amounts` make up."""
@@ -86,14 +182,33 @@ class Ledger:
         return max((n / total[name] for name, n in amounts.items() if total.get(name)), default=0)
 
     def check(self) -> None:
-        for account in self.accounts.values():
-            free = dict(account.total)
-            for lease in account.leases.values():
-                resources.add(free, lease.shape.needs, -1)
-                assert self.leases[lease.id] is lease and lease.node == account.id, lease
-            assert free == account.free, f"{account.id}: the index of free capacity is wrong"
-            assert min(free.values(), default=0) >= 0, f"{account.id} is over-committed: {free}"
-            assert account.held == Counter(lease.request for lease in account.leases.values())
-        assert len(self.leases) == sum(len(a.leases) for a in self.accounts.values())
-        assert self.held == Counter(lease.request for lease in self.leases.values())
-        assert self.used.keys() == {lease.owner for lease in self.leases.values()}
+        accounts = [*self.accounts.values(), *self.bundles.values()]
+        for account in accounts:
+            leases = account.leases.values()
+            free = _remaining(account.total, leases)
+            if account.host is None:
+                free[PROCESSES] -= len(self.on_node[account.node]) - len(leases)
+            assert free == account.free, f"{account.name}: the index of free capacity is wrong"
+            free[CPU] = free.get(CPU, 0) + sum(
+                self.leases[n].shape.amount(CPU) for n in account.overdrafts
+            )
+            assert min(free.values()) >= 0, f"{account.name} is over-committed: {free}"
+            assert all(self.account_of(self.leases[lease.id]) is account for lease in leases)
+            assert dict(account.held) == Counter(lease.kin for lease in leases)
+        assert len(self.leases) == sum(len(account.leases) for account in accounts)
+        assert len(self.leases) == sum(map(len, self.on_node.values()))
+        assert dict(self.held) == Counter(lease.request for lease in self.leases.values())
+        assert self.used.keys() == {n.kin[0] for n in self.leases.values() if n.within is None}
+
+
+def _remaining(total: Amounts, leases: Iterable[Lease]) -> Amounts:
+    free = dict(total)
+    for lease in leases:
+        resources.add(free, lease.needs, -1)
+    return free
+
+
+def _count(counter: Counter[Any], key: Any, change: int) -> None:
+    counter[key] += change
+    if not counter[key]:
+        del counter[key]

@@ -1,8 +1,9 @@
-"""One owner's demand for leases of one shape."""
+"""One owner's demand for leases of one shape, or for the bundles of a group."""
 
 from msgspec import Struct
 
-from ebbtide.model.shape import Shape
+from ebbtide.model.shape import Shape, root_of
+from ebbtide.scheduling.gangs import Gang
 from ebbtide.scheduling.ledger import RequestKey
 
 # Work that has held nothing for this long takes a turn, and keeps what it gets for as long.
@@ -13,12 +14,30 @@ class Request(Struct, eq=False):
     key: RequestKey
     shape: Shape
     unserved_since: float  # Meaningful while it holds no lease.
+    serial: int  # Breaks ties by order of arrival.
     wanted: int = 0
     oldest_at: float = 0.0
     duration_s: float | None = None  # Unknown counts as long.
+    lineage: tuple[int, ...] = ()
+    borrowing: bool = False  # Its calls are getting on meanwhile, on their parent's CPU.
+    gang: Gang | None = None  # What it lacks, in place of `shape`,
+    whole: Gang | None = None  # and all that its group will then hold.
     protected_until: float = 0.0
     released_at: float = float("-inf")
+    verdict: str | None = None  # Why it can never run, though a node is large enough.
+    warning: str | None = None  # Why it may wait for ever.
 
     @property
     def owner(self) -> str:
         return self.key[0]
+
+    @property
+    def root(self) -> str:
+        return root_of(self.key[0])
+
+    @property
+    def shapes(self) -> tuple[Shape, ...]:
+        return self.gang.shapes if self.gang else (self.shape,)
+
+    def __str__(self) -> str:
+        return str(self.gang or self.shape)

@@ -7,25 +7,28 @@ look at infeasible requests; only a change in what is on offer does.
 
 import heapq
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from ebbtide.model import resources
 from ebbtide.model.machine import NEVER
-from ebbtide.model.messages import Want
+from ebbtide.model.messages import Loan, Want
 from ebbtide.model.nodes import NodeType
 from ebbtide.model.shape import Shape
-from ebbtide.scheduling import placement
+from ebbtide.scheduling import gangs, placement
 from ebbtide.scheduling.claims import Claims
 from ebbtide.scheduling.ledger import Account, Lease, Ledger, RequestKey
+from ebbtide.scheduling.offers import Offers
 from ebbtide.scheduling.request import TURN_S, Request
 
 Queue = dict[RequestKey, Request]
-_Rank = tuple[int, bool, float, float, float, RequestKey]
+Grant = tuple[Request, list[Lease]]
+_Rank = tuple[int, bool, float, int, float, float, int, RequestKey]
 
 
 class Scheduler:
-    def __init__(self) -> None:
+    def __init__(self, lease_ids: Iterator[int] | None = None) -> None:
         self.ledger = Ledger()
+        self.offers = Offers(self.ledger)
         self.requests: Queue = {}
         self.ready: Queue = {}
         self.waiting: Queue = {}
@@ -33,14 +36,25 @@ class Scheduler:
         self.recalls: dict[str, set[int]] = {}
         self.wake_at = NEVER
         self.verdicts_changed: set[str] = set()  # Owners whose infeasible shapes have changed.
+        self.vacated: list[Lease] = []  # Resident leases that have ended, for their owners to see.
         self._claimants: dict[RequestKey, str] = {}
         self._by_owner: dict[str, set[RequestKey]] = {}
-        self._types: dict[str, Account] = {}
-        self._lease_ids = itertools.count(1)
+        self._bundles: dict[str, list[Account]] = {}  # Where each group's work can go now.
+        self._emptying: dict[Account, None] = {}
+        self._overdrawn: dict[Account, None] = {}
+        self._lease_ids = lease_ids or itertools.count(1)
+        self._serials = itertools.count()
         self._due = False
 
     def missing(self, request: Request) -> int:
         return request.wanted - self.ledger.held[request.key]
+
+    def places_for(self, shape: Shape) -> Sequence[Account]:
+        if shape.group is None:
+            return list(self.ledger.accounts.values())
+        return self._bundles.get(shape.group, ())
+
+    # Demand
 
     def set_demand(self, owner: str, wants: Iterable[Want], now: float) -> None:
         """Replace all that the owner asks for."""
@@ -50,9 +64,9 @@ class Scheduler:
             keys.add(key)
             request = self.requests.get(key)
             if request is None:
-                request = self.requests[key] = Request(key, want.shape, unserved_since=now)
-            request.oldest_at = now - want.age_s
-            request.duration_s = want.duration_s
+                request = self.requests[key] = Request(key, want.shape, now, next(self._serials))
+            request.oldest_at, request.duration_s = now - want.age_s, want.duration_s
+            request.lineage, request.borrowing = want.lineage, want.borrowing
             if request.wanted != want.count:
                 request.wanted = want.count
                 self._enqueue(request)
@@ -61,10 +75,32 @@ class Scheduler:
         if keys:
             self._by_owner[owner] = keys
 
-    def add_type(self, node_type: NodeType) -> None:
-        name = node_type.name
-        self._types[name] = Account.empty(f"type {name}", node_type.total, node_type.labels)
-        self._judge_again(self.infeasible)
+    def ask_once(self, owner: str, shape: Shape, now: float) -> Request:
+        """The one request of an actor or a group. It is dropped when it is granted."""
+        number = next(self._serials)
+        self.set_demand(owner, [Want(number, shape, 1, 0.0, None)], now)
+        return self.requests[owner, number]
+
+    def condemn(self, request: Request, verdict: str) -> None:
+        request.verdict = verdict
+        self._enqueue(request)
+
+    # Supply
+
+    def set_type(self, node_type: NodeType, maximum: int) -> None:
+        self.offers.types[node_type.name] = node_type, maximum
+        self._judge_again(self.infeasible, self.waiting)
+
+    def set_group(self, group: str, bundles: list[Shape] | None, places: list[Account]) -> None:
+        """What a group consists of, or None once it has gone, and which bundles can be used."""
+        if bundles is None:
+            del self.offers.groups[group], self._bundles[group]
+        else:
+            self.offers.groups[group], self._bundles[group] = bundles, places
+        self._due = True
+        for queue in (self.infeasible, self.waiting):
+            for request in [request for request in queue.values() if request.shape.group == group]:
+                self._enqueue(request)
 
     def add_node(self, account: Account) -> None:
         self.ledger.add_node(account)
@@ -80,90 +116,152 @@ class Scheduler:
         self.ledger.remove_node(node)
         self._judge_again(self.waiting)
 
-    def release(self, lease_id: int, now: float) -> None:
-        request = self.requests.get(self.ledger.release(lease_id).request)
-        self._due = True
-        if request is not None:
-            request.released_at = request.unserved_since = now
-            self._enqueue(request)
+    def set_open(self, account: Account, is_open: bool) -> None:
+        """A closed account takes no lease, and those of its tasks are recalled."""
+        if account.open != is_open:
+            account.open, self._due = is_open, True
+            self._emptying[account] = None
 
-    def place(self, now: float) -> list[Lease]:
+    def set_loans(self, node: str, loans: list[Loan]) -> None:
+        self.ledger.set_loans(node, loans)
+        self._judge_again({} if self.ledger.accounts[node].open else self.infeasible)
+
+    def amend(self, lease_id: int, shape: Shape, cards: resources.Needs) -> Lease:
+        self._due = True
+        return self.ledger.amend(lease_id, shape, cards)
+
+    def release(self, lease_id: int, now: float) -> None:
+        self._due = True
+        for lease in self.ledger.release(lease_id):
+            if lease.shape.kind != "task":
+                self.vacated.append(lease)
+            elif request := self.requests.get(lease.request):
+                request.released_at = request.unserved_since = now
+                self._enqueue(request)
+
+    # The pass
+
+    def place(self, now: float) -> list[Grant]:
         """Grant what fits, best claim first, and work out what to recall for the rest."""
         if not self._due and now < self.wake_at:
             return []
-        self._due = False
         self._sort_ready()
         claims = Claims(self.ledger, self.requests, now)
-        accounts = self.ledger.accounts.values()
         heap = [self._rank(request, claims) for request in self.waiting.values()]
         heapq.heapify(heap)
-        granted = []
+        grants: list[Grant] = []
+        full: set[object] = set()  # Room only shrinks during a pass, so a refusal stands.
         while heap:
             request = self.requests[heapq.heappop(heap)[-1]]
-            account = placement.choose(accounts, request.shape, request.key, claims.rooms)
-            if account is None:
-                claims.stake(request)
+            places, wish = self.places_for(request.shape), request.gang or request.shape
+            leases = None if wish in full else self._try(request, places, claims, now)
+            if leases is None:
+                full.add(wish)
+                claims.stake(request, places)
                 continue
-            if claims.starving(request):
-                request.protected_until = now + TURN_S
-            lease = Lease(next(self._lease_ids), account.id, request.key, request.shape)
-            self.ledger.grant(lease)
-            claims.granted(lease)
-            granted.append(lease)
-            if self.missing(request):
+            grants.append((request, leases))
+            if request.shape.kind != "task":
+                self.set_demand(request.owner, [], now)
+            elif self.missing(request):
                 heapq.heappush(heap, self._rank(request, claims))
             else:
                 del self.waiting[request.key]
+        self._conclude(claims, now)
+        return grants
+
+    def _try(
+        self, request: Request, places: Sequence[Account], claims: Claims, now: float
+    ) -> list[Lease] | None:
+        if request.gang is not None:
+            chosen = gangs.plan(places, request.gang, claims.rooms)
+        else:
+            best = placement.choose(places, request.shape, request.root, claims.rooms)
+            room = best and claims.rooms.get(best, best.free)
+            chosen = [(best, placement.cards_for(request.shape, room))] if best and room else None
+        if not chosen:
+            return None
+        if claims.starving(request):
+            request.protected_until = now + TURN_S
+        leases = []
+        for shape, (account, cards) in zip(request.shapes, chosen, strict=True):
+            lease = Lease(
+                next(self._lease_ids), account.node, request.key, shape, cards, account.lease
+            )
+            self.ledger.grant(lease)
+            claims.granted(lease, account)
+            if account.overdrafts:
+                self._overdrawn[account] = None
+            leases.append(lease)
+        return leases
+
+    def _conclude(self, claims: Claims, now: float) -> None:
+        self._due = False
         self.recalls, self._claimants = claims.recalls, claims.claimants
-        unserved = any(not self.ledger.held[key] for key in self.waiting)
+        self._emptying = {a: None for a in self._emptying if not a.open and a.leases}
+        for account in self._emptying:
+            tasks = (lease.id for lease in account.leases.values() if lease.shape.kind == "task")
+            self.recalls.setdefault(account.node, set()).update(tasks)
+        self._overdrawn = {a: None for a in self._overdrawn if a.overdrafts}
+        for account in self._overdrawn:
+            self.recalls.setdefault(account.node, set()).update(_repayment(account))
+        unserved = any(key not in self.ledger.held for key in self.waiting)
         # Turns come with time alone, and only matter while someone else holds something.
         self.wake_at = now + TURN_S / 4 if unserved and self.ledger.leases else NEVER
-        return granted
-
-    def explain(self, request: Request) -> str:
-        if request.key in self.infeasible:
-            reason = placement.explain(self._on_offer(), request.shape) or "there are no nodes"
-            return f"nothing can fit {request.shape}: {reason}"
-        if self.missing(request) <= 0:
-            return f"it has been granted {request.shape} and is about to start"
-        reason = placement.explain(self.ledger.accounts.values(), request.shape)
-        text = f"waiting for {request.shape}: {reason or 'no node is up'}"
-        if node := self._claimants.get(request.key):
-            text += f"; it goes next on {node}, as soon as calls there finish"
-        return text
-
-    def unfit(self, owner: str) -> dict[int, str]:
-        keys = sorted(self._by_owner.get(owner, set()) & self.infeasible.keys())
-        return {key[1]: self.explain(self.requests[key]) for key in keys}
 
     def _rank(self, request: Request, claims: Claims) -> _Rank:
         priority, since = -request.shape.priority, request.unserved_since
         if claims.starving(request):
-            return priority, False, 0, 0, since, request.key
+            return priority, False, 0, 0, 0, since, request.serial, request.key
         own: resources.Amounts = {}
         resources.add(own, request.shape.needs, self.ledger.held[request.key])
-        owner_share = self.ledger.share(self.ledger.used.get(request.owner, {}))
-        return priority, True, owner_share, self.ledger.share(own), since, request.key
+        root_share = self.ledger.share(self.ledger.used.get(request.root, {}))
+        # Children go before parents that have not started.
+        place_in_root = -request.shape.depth, self.ledger.share(own), since
+        return priority, True, root_share, *place_in_root, request.serial, request.key
 
-    def _on_offer(self) -> Iterator[Account]:
-        return itertools.chain(self._types.values(), self.ledger.accounts.values())
+    # Reasons
+
+    def explain(self, request: Request) -> str:
+        if request.key in self.infeasible:
+            return self.offers.explain(request)
+        if self.missing(request) <= 0:
+            return f"it has been granted {request} and is about to start"
+        places = self.places_for(request.shape)
+        stuck = (s for s in request.shapes if all(placement.refusal(a, s) for a in places))
+        shape = next(stuck, None if request.gang else request.shape)
+        if shape is None:
+            reason = "there is no room for all of them at once"
+        elif shape.group is not None and not any(placement.could_fit(a, shape) for a in places):
+            reason = "no bundle that it fits is in place"
+        else:
+            reason = placement.explain(places, shape) or "no node is up"
+        text = f"waiting for {request}: {reason}"
+        if node := self._claimants.get(request.key):
+            text += f"; it goes next on {node}, as soon as calls there finish"
+        return f"{text}; {request.warning}" if request.warning else text
+
+    def unfit(self, owner: str) -> list[Request]:
+        keys = sorted(self._by_owner.get(owner, set()) & self.infeasible.keys())
+        return [self.requests[key] for key in keys]
+
+    # The queues
 
     def _sort_ready(self) -> None:
-        feasible: dict[Shape, bool] = {}
+        feasible: dict[object, bool] = {}
         for key, request in self.ready.items():
-            shape = request.shape
-            if shape not in feasible:
-                feasible[shape] = any(placement.could_fit(a, shape) for a in self._on_offer())
-            if feasible[shape]:
+            wish = request.verdict or request.whole or request.shape
+            if wish not in feasible:
+                feasible[wish] = self.offers.feasible(request)
+            if feasible[wish]:
                 self.waiting[key] = request
             else:
                 self.infeasible[key] = request
                 self.verdicts_changed.add(request.owner)
         self.ready.clear()
 
-    def _judge_again(self, queue: Queue) -> None:
+    def _judge_again(self, *queues: Queue) -> None:
         self._due = True
-        for request in list(queue.values()):
+        for request in [request for queue in queues for request in queue.values()]:
             self._enqueue(request)
 
     def _enqueue(self, request: Request) -> None:
@@ -183,3 +281,12 @@ class Scheduler:
         queued = [*self.ready, *self.waiting, *self.infeasible]
         lacking = [key for key, request in self.requests.items() if self.missing(request) > 0]
         assert sorted(queued) == sorted(lacking), f"queued {queued}, but lacking {lacking}"
+
+
+def _repayment(account: Account) -> Iterator[int]:
+    """Leases to recall because CPU that was lent has been taken back. The borrowers go first."""
+    debt = account.debt
+    for lease in sorted(account.leases.values(), key=lambda n: n.id not in account.overdrafts):
+        if debt > 0 and lease.shape.kind == "task" and (cpu := lease.shape.amount(resources.CPU)):
+            debt -= cpu
+            yield lease.id

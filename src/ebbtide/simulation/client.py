@@ -1,32 +1,53 @@
 """A simulated client: the real machine, with items in place of futures."""
 
 import itertools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from msgspec import structs
 
 from ebbtide.client import tasks as t
 from ebbtide.client.machine import ClientMachine
 from ebbtide.model import messages as m
 from ebbtide.model.machine import HEAD, Command, Peer, Send
-from ebbtide.model.options import terms_of
+from ebbtide.model.options import Terms, bundles_of, terms_of, traits_of
+from ebbtide.model.shape import Shape, Strategy
 from ebbtide.simulation.network import Process
-from ebbtide.simulation.work import Item
+from ebbtide.simulation.work import Item, SimActor
 
 if TYPE_CHECKING:
+    from ebbtide.simulation.worker import SimWorker
     from ebbtide.simulation.world import World
 
 
 class Value(NamedTuple):
     key: int
-    large: bool = False  # It arrives later than the calls that need it.
+    size: int = 0  # A large one arrives later than the calls that need it.
+
+
+class SimGroup(NamedTuple):
+    id: str
+    sizes: list[dict[str, float]]
+
+    @property
+    def bundles(self) -> list[dict[str, float]]:
+        return self.sizes
 
 
 class SimClient(Process[ClientMachine]):
-    def __init__(self, world: "World", name: str) -> None:
-        super().__init__(world.network, name, ClientMachine(name, m.Environment("", [], 0)))
+    def __init__(self, world: "World", name: str, inside: "SimWorker | None") -> None:
+        home = m.Route(inside.node.machine.id, inside.node.name) if inside else None
+        worker = inside.name if inside else None
+        machine = ClientMachine(name, m.Environment(b"", [], 0), home, worker)
+        super().__init__(world.network, name, machine)
         self.world = world
+        self.inside = inside
+        self.depth = 0
         self.items: list[Item] = []
         self.warnings: list[str] = []
         self.answers: dict[int, m.Answer] = {}
+        self.news: dict[str, m.GroupAt | m.Ended] = {}
+        self.on_settle: Callable[[], None] | None = None
         self._keys = itertools.count(1)
         self._function = Value(next(self._keys))
         self.network.connect(self, HEAD, world.head.name)
@@ -38,12 +59,42 @@ class SimClient(Process[ClientMachine]):
         count: int = 1,
         poison: bool = False,
         large: bool = False,
+        children: tuple[dict[str, Any], ...] = (),
+        to: SimActor | None = None,
         **options: Any,
     ) -> list[Item]:
-        items = [Item(terms_of(options), seconds, poison) for _ in range(count)]
-        values = (Value(next(self._keys), large=True),) if large else ()
+        terms = Terms(Shape(()), retries=0, actor=to.id) if to else terms_of(options)
+        terms = structs.replace(terms, shape=structs.replace(terms.shape, depth=self.depth))
+        items = [Item(terms, seconds, poison, children, to) for _ in range(count)]
+        values = (Value(next(self._keys), size=10**6),) if large else ()
         self._submit([self._task([item], values, None) for item in items])
         return items
+
+    def actor(self, **options: Any) -> SimActor:
+        name = f"actor-{len(self.world.actors)}"
+        actor = self.world.actors[name] = SimActor(
+            name, traits_of(options), bool(options.get("group"))
+        )
+        recipe = m.Recipe(self.name, m.Environment(b"", [], 0), 1, name.encode(), {})
+        shape = terms_of(options, "actor").shape
+        self._await(
+            m.CreateActor, m.ActorInfo(name, name, []), shape, actor.traits, None, (), recipe
+        )
+        return actor
+
+    def group(self, sizes: list[dict[str, float]], strategy: Strategy = "pack") -> SimGroup:
+        group = SimGroup(f"group-{len(self.world.groups)}", sizes)
+        self.world.groups.append(group)
+        self._await(m.CreateGroup, group.id, bundles_of(sizes, {}), strategy, False, None)
+        return group
+
+    def _await(self, question: type[m.Question], *fields: Any) -> None:
+        """A handle can be given to another client only once the head knows it."""
+        number = self.ask(question, *fields)
+        self.network.run(60, until=lambda: number in self.answers or not self.alive)
+
+    def lend(self, answered: int | None) -> None:
+        self.later(0, lambda: self.machine.demand.lend(answered, self.network.now))
 
     def map(self, durations: list[float], poison: int | None = None, **options: Any) -> list[Item]:
         terms = terms_of(options)
@@ -68,7 +119,9 @@ class SimClient(Process[ClientMachine]):
         return number
 
     def _task(self, items: list[Item], needs: tuple[Value, ...], job: t.Job | None) -> t.Task:
-        self.items += items
+        for item in items:
+            self.items.append(item)
+            item.number = len(self.items)
         self.world.payloads.append(items)
         terms, payload = items[0].terms, str(len(self.world.payloads) - 1).encode()
         call = m.Call(next(self.machine.ids), self._function.key, payload, timeout_s=terms.timeout)
@@ -83,6 +136,7 @@ class SimClient(Process[ClientMachine]):
 
     def received(self, peer: Peer, messages: list[Any]) -> None:
         self.answers |= {answer.id: answer for answer in messages if type(answer) is m.Answer}
+        self.news |= {n.resident: n for n in messages if isinstance(n, m.GroupAt | m.Ended)}
         super().received(peer, messages)
 
     def perform(self, command: Command) -> None:
@@ -111,13 +165,15 @@ class SimClient(Process[ClientMachine]):
 
     def _dialed(self, node: str, address: str) -> None:
         if self.network.connect(self, node, address):
-            self.machine.connected(node, 2 * self.network.latency_s)
+            self.machine.connected(node, 2 * self.network.latency_s, self.network.now)
         else:
             self.machine.dial_failed(node, "connection refused", self.network.now)
 
     def _settle(self, task: t.Task, outcome: object) -> None:
         for item in task.handle[slice(*task.call.span or (0, 1))]:
             item.settle(outcome, self.network.now)
+        if self.on_settle is not None:
+            self.on_settle()
 
     def check(self) -> None:
         for queue in self.machine.queues.values():

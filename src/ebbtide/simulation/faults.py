@@ -5,11 +5,14 @@ python -m ebbtide.simulation.faults FIRST_SEED [COUNT]
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 from ebbtide.head.settings import HeadSettings
 from ebbtide.model import messages as m
-from ebbtide.model.errors import TaskTimeout, Unschedulable
+from ebbtide.model.errors import ActorLost, TaskTimeout, Unschedulable
+from ebbtide.model.machine import HEAD
+from ebbtide.model.options import bundles_of
+from ebbtide.model.shape import Strategy
 from ebbtide.simulation.client import SimClient
 from ebbtide.simulation.node import SimNode
 from ebbtide.simulation.provider import Conduct
@@ -43,15 +46,16 @@ def run(seed: int) -> World:
 
 class Storm:
     def __init__(self, seed: int) -> None:
-        settings = HeadSettings(HEARTBEAT_TIMEOUT_S, fit_timeout=2.0)
+        settings = HeadSettings(HEARTBEAT_TIMEOUT_S, fit_timeout=2.0, orphan_timeout=20.0)
         self.world = World(seed, (0.0001, 0.001, 0.02)[seed // 3 % 3], settings)
         self.random = self.world.network.random
         # Every third run has planned changes only, so no rerun and no failure has an excuse.
         self.gentle = seed % 3 == 0
+        self.stateful = seed % 2 == 0  # Every other run has actors, groups and nested work.
 
     def blow(self) -> None:
         world, random = self.world, self.random
-        for name, cpu, custom in (("small", 2, None), ("large", 4, {"licence": 1})):
+        for name, cpu, gpu, custom in (("small", 2, 0, None), ("large", 4, 2, {"licence": 1})):
             limits = {"max_nodes": random.randint(1, 3), "min_nodes": random.randint(0, 1)}
             conduct = Conduct(
                 boot_s=(0.05, random.choice([0.1, 2.0])),
@@ -61,10 +65,11 @@ class Storm:
                 failures=random.choice([0.0, 0.3]),
                 duds=random.choice([0.0, 0.2]),
             )
-            world.manage(node_type(name, cpu, custom=custom, boot_timeout=6, **limits), conduct)
+            world.manage(node_type(name, cpu, gpu, custom, boot_timeout=6, **limits), conduct)
         self.operator = world.client()
         world.client()
         events = self.planned() if self.gentle else self.planned() | self.faults()
+        events |= self.stateful_events() if self.stateful else {}
         end = world.now + STORM_S
         while world.now < end:
             random.choices(list(events), list(events.values()))[0]()
@@ -96,8 +101,82 @@ class Storm:
             lambda: self.client().submit(0.01, poison=True, **self.options()): 1,
         }
 
+    def stateful_events(self) -> dict[Callable[[], object], int]:
+        return {
+            self.add_actor: 4,
+            self.call_actor: 14,
+            self.kill_actor: 1,
+            self.add_group: 2,
+            self.resize_group: 2,
+            self.use_group: 2,
+            self.nest: 3,
+        } | ({} if self.gentle else {self.remove_group: 1})
+
+    def add_actor(self) -> None:
+        choice = self.random.choice
+        self.client().actor(
+            cpu=choice([0, 0, 0.5, 1]),
+            gpu=choice([0, 0, 0, 0.6]),
+            movable=choice([True, True, False]),
+            restarts=choice([0, 2]),
+            detached=choice([False, False, True]),
+            group=choice([None, None, *self.world.groups[-1:]]),
+        ).restorable = self.random.random() < 0.9
+
+    def call_actor(self) -> None:
+        if self.world.actors:
+            seconds, most = self.random.choice([(0.00001, 40), (0.01, 20), (0.5, 2)])
+            poison, large = (self.random.random() < p for p in (0 if self.gentle else 0.03, 0.1))
+            actor = self.random.choice(list(self.world.actors.values())[-4:])
+            self.client().submit(seconds, self.random.randint(1, most), poison, large, to=actor)
+
+    def kill_actor(self) -> None:
+        if self.world.actors:
+            actor = self.random.choice(list(self.world.actors.values()))
+            actor.killed = True
+            self.operator.ask(m.KillActor, actor.id)
+
+    def sizes(self) -> list[dict[str, float]]:
+        kinds: list[dict[str, float]] = [{"cpu": 1}, {"cpu": 2}, {"cpu": 1, "gpu": 1}]
+        return self.random.choices(kinds, [4, 2, 1], k=self.random.randint(1, 3))
+
+    def add_group(self) -> None:
+        self.client().group(self.sizes(), self.random.choice(get_args(Strategy)))
+
+    def resize_group(self) -> None:
+        if self.world.groups:
+            group = self.random.choice(self.world.groups[-3:])
+            self.operator.ask(m.ResizeGroup, group.id, bundles_of(self.sizes(), {}))
+
+    def use_group(self) -> None:
+        if self.world.groups:
+            group, bundle = (
+                self.random.choice(self.world.groups[-3:]),
+                self.random.choice([None, 0]),
+            )
+            self.client().submit(self.random.choice([0.001, 0.7]), 4, group=group, bundle=bundle)
+
+    def remove_group(self) -> None:
+        if self.world.groups:
+            self.remove(self.random.choice(self.world.groups).id)
+
+    def remove(self, group: str) -> None:
+        self.operator.happen(self.operator.machine.send, HEAD, m.RemoveGroup(group))
+
+    def nest(self) -> None:
+        kinds: list[dict[str, Any]] = [
+            {},
+            {},
+            {"cpu": 0.5},
+            {"memory": "1GiB"},
+            {"cpu": 2},
+            {"placement": "spread"},
+        ]
+        children = tuple(self.random.choices(kinds, k=self.random.randint(1, 3)))
+        self.client().submit(self.random.choice([0.0001, 0.1]), 2, children=children)
+
     def client(self) -> SimClient:
-        return self.random.choice([c for c in self.world.clients if c.alive])
+        return self.random.choice([c for c in self.world.clients if c.alive and not c.inside])
 
     def options(self) -> dict[str, Any]:
         choice = self.random.choice
@@ -138,7 +217,7 @@ class Storm:
         self.operator.ask(m.DrainNode, node.machine.id, self.random.choice([0.0, 0.5]))
 
     def add_client(self) -> None:
-        if len(self.world.clients) < 5:
+        if sum(not client.inside for client in self.world.clients) < 5:
             self.world.client()
 
     def with_node(self, action: Callable[[SimNode], object], hurts: bool = True) -> None:
@@ -165,7 +244,9 @@ class Storm:
         world = self.world
         for name, manager in world.managers.items():
             manager.conduct.failures = manager.conduct.duds = 0.0
-            self.operator.ask(m.SetLimits, name, self.random.randint(0, 1), 2)
+            self.operator.ask(m.SetLimits, name, self.random.randint(0, 1), 2 + 40 * self.stateful)
+        if self.stateful:
+            self.dismiss_residents()
         end = world.now + CALM_S
         world.run(10)
         while world.now < end and (world.unsettled() or world.leftovers()):
@@ -175,11 +256,45 @@ class Storm:
         for client in world.clients:
             for item in client.items if client.alive else ():
                 self.judge(item)
+            self.check_restarts_were_seen(client)
+
+    def dismiss_residents(self) -> None:
+        """With room for all, each actor and group must be served. Then they are ended."""
+        world, head = self.world, self.world.head.machine
+
+        def unserved() -> list[object]:
+            calls = [i.actor.id for i in world.unsettled() if i.actor and not i.actor.grouped]
+            return [*calls, *(g.id for g in head.groups.all.values() if g.request or g.pending)]
+
+        for _ in range(40):
+            world.run(5)
+            if not unserved():
+                break
+        assert not unserved(), f"never served: {unserved()}"
+        for actor in world.actors.values():
+            actor.killed |= actor.grouped
+            self.operator.ask(m.KillActor, actor.id)
+        world.run(30, until=lambda: not head.actors.all)
+        world.run(60, until=lambda: not world.unsettled())
+        for group in world.groups:
+            self.remove(group.id)
+
+    def check_restarts_were_seen(self, client: SimClient) -> None:
+        lives: dict[object, int] = {}
+        for item in client.items:
+            if item.actor and item.outcome == "done":
+                assert lives.setdefault(item.actor, item.life) == item.life, "a silent reset"
+            elif item.actor and isinstance(item.outcome, ActorLost):
+                lives.pop(item.actor, None)
 
     def judge(self, item: Item) -> None:
         outcome, terms = item.outcome, item.terms
         too_large = "64 CPU" in str(terms.shape)
-        if outcome == "cancelled":
+        if outcome == "cancelled" or (terms.shape.group and isinstance(outcome, Unschedulable)):
+            return
+        if item.actor is not None:
+            spared = self.gentle and not item.actor.killed and not item.actor.grouped
+            assert outcome == "done" or not spared, f"an actor was lost with no fault: {outcome!r}"
             return
         assert isinstance(outcome, Unschedulable) == too_large, f"{terms.shape} ended {outcome!r}"
         if isinstance(outcome, TaskTimeout):

@@ -1,13 +1,13 @@
 """Simulated calls, and the record of every time that one ran."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, field
 
-from ebbtide.model.options import Terms
+from ebbtide.model.options import Terms, Traits
 
 if TYPE_CHECKING:
-    from ebbtide.simulation.node import SimWorker
+    from ebbtide.simulation.worker import SimWorker
 
 
 class Run(Struct, eq=False):
@@ -24,12 +24,29 @@ class Run(Struct, eq=False):
         return self.worker.hurt or self.worker.node.hurt
 
 
+class SimActor(Struct, eq=False):
+    id: str
+    traits: Traits
+    grouped: bool
+    restorable: bool = True
+    killed: bool = False
+    copies: int = 0  # How many processes have been started for it.
+    serving: int = 0  # The newest of those that has been given a call.
+    lives: int = 0  # How many times its constructor has run.
+    counts: dict[int, int] = field(default_factory=dict)  # Calls begun in each life.
+    last_started: dict[str, int] = field(default_factory=dict)  # By caller.
+
+
 class Item(Struct, eq=False):
     """One call, or one item of a map."""
 
     terms: Terms
     seconds: float
     poison: bool = False  # It kills its worker.
+    children: tuple[dict[str, Any], ...] = ()  # Options of those that it waits for, level by level.
+    actor: SimActor | None = None
+    number: int = 0  # Its place among its client's calls.
+    life: int = 0  # Of the actor, when it ran.
     runs: list[Run] = field(default_factory=list)
     outcome: object = None  # "done", "cancelled" or an exception.
     settled_at: float | None = None

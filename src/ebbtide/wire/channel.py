@@ -1,5 +1,6 @@
 """A blocking connection, for processes that run no event loop."""
 
+import os
 import select
 import socket
 from collections import deque
@@ -27,9 +28,16 @@ class Channel:
         """The messages that one read completes, or None once the peer has gone."""
         self._poller.poll()
         try:
-            size, ancillary, _, _ = self.sock.recvmsg_into((self._scratch,), _ANCILLARY_BYTES)
+            size = receive_with_files(self.sock, self._scratch, self.fds)
         except ConnectionError:
             return None
-        for _, _, data in ancillary:
-            self.fds.extend(memoryview(data).cast("i"))
         return self._parser.feed(self._scratch[:size]) if size else None
+
+
+def receive_with_files(sock: socket.socket, buffer: memoryview, fds: deque[int]) -> int:
+    size, ancillary, _, _ = sock.recvmsg_into((buffer,), _ANCILLARY_BYTES)
+    for _, _, data in ancillary:
+        for fd in memoryview(data).cast("i"):
+            os.set_inheritable(fd, False)
+            fds.append(fd)
+    return size

@@ -65,6 +65,9 @@ class _Stripped:
     def __reduce__(self) -> tuple[Any, ...]:
         error = self._error
         state = {name: self._portable(value) for name, value in vars(error).items()}
+        if isinstance(error, BaseExceptionGroup):
+            members = [_Stripped(member, self._pack) for member in error.exceptions]
+            return type(error), (error.message, members), state
         if isinstance(error, OSError) and error.errno is not None:
             state |= {"errno": error.errno, "strerror": error.strerror}
         return _assemble, (type(error), tuple(map(self._portable, error.args)), state)

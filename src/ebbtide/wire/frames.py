@@ -6,10 +6,10 @@ from typing import Any, Union
 import msgspec
 
 from ebbtide.model.machine import ProtocolError
-from ebbtide.model.messages import Message, all_messages
+from ebbtide.model.messages import MAX_ACTOR_BYTES, Message, all_messages
 
-# Above the largest batch of inline payloads. Larger values travel in pieces.
-MAX_FRAME_BYTES = 256 * 1024 * 1024
+# Above an actor's recipe, and the largest batch of inline payloads. Larger values travel in pieces.
+MAX_FRAME_BYTES = MAX_ACTOR_BYTES + 1024 * 1024
 
 _HEADER = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode

@@ -86,7 +86,7 @@ async def accept(sock: socket.socket, token: str, refused: Callable[[str, str], 
 async def dial(address: str, token: str, node: str = "", pickles: bool = True) -> socket.socket:
     try:
         async with asyncio.timeout(CONNECT_TIMEOUT_S):
-            sock = await _connect(address)
+            sock = await connect(address)
             try:
                 await _prove(sock, address, token, node, Versions.ours(pickles))
             except BaseException:
@@ -98,7 +98,7 @@ async def dial(address: str, token: str, node: str = "", pickles: bool = True) -
     return sock
 
 
-async def _connect(address: str) -> socket.socket:
+async def connect(address: str) -> socket.socket:
     loop = asyncio.get_running_loop()
     targets: list[tuple[int, str | tuple[object, ...]]]
     if address.startswith("@"):

@@ -11,6 +11,7 @@ from typing import Any
 
 from ebbtide.model.machine import ProtocolError
 from ebbtide.model.messages import Message
+from ebbtide.wire.channel import receive_with_files
 from ebbtide.wire.frames import Parser, frame
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,8 @@ class Link:
         self._on_messages = on_messages
         self._on_close = on_close
         self._parser = Parser()
+        self.fds: deque[int] | None = None  # Set it to accept files, which then gather here.
+        self.local = sock.family == socket.AF_UNIX
         self._unsent: deque[tuple[bytes | memoryview, Sequence[int]]] = deque()
         self._unsent_bytes = 0
         self._streams: deque[Iterator[Message]] = deque()
@@ -85,7 +88,10 @@ class Link:
         if not self._open:
             return False
         try:
-            size = self._sock.recv_into(self._scratch)
+            if self.fds is None:
+                size = self._sock.recv_into(self._scratch)
+            else:
+                size = receive_with_files(self._sock, self._scratch, self.fds)
         except BlockingIOError:
             return False
         except OSError:
@@ -116,6 +122,7 @@ class Link:
             return
         self._open = False
         self._stop_writing()
+        _close_all(self.fds or ())
         self._loop.remove_reader(self._fd)
         with contextlib.suppress(OSError):  # Tells the peer even if a forked child holds a copy.
             self._sock.shutdown(socket.SHUT_RDWR)

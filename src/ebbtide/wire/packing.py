@@ -6,11 +6,14 @@ on its own, aligned, so that arrays can be read where they lie without a copy.
 
 import functools
 import hashlib
+import importlib
 import marshal
 import pickle
 import struct
-from collections.abc import Callable, Iterator
-from types import CodeType
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from types import BuiltinMethodType, CodeType, MethodType
 from typing import Any
 
 import cloudpickle
@@ -24,8 +27,12 @@ PIECE_BYTES = 512 * 1024
 # These refer to no class or function, so plain pickle, which is much faster, is right for them.
 SCALARS = frozenset({int, float, bool, type(None)})
 CACHED_FUNCTION = type(functools.cache(len))
+# Nothing can change these, so they need no copy of their own among the items of a `map`.
+ATOMS = SCALARS | {str, bytes}
 
 _PICKLE_MARK = pickle.PROTO[0]
+_WRITABLE, _READ_ONLY = 0, 1
+_METHODS = (MethodType, BuiltinMethodType)
 _ALIGNMENT = 64
 _SEPARATE_BYTES = 16 * 1024
 _REUSE_BYTES = 4096  # A pickler's memo never shrinks, and clearing a large one is slow.
@@ -38,11 +45,13 @@ Reducer = Callable[[Any, list[Any]], Any]
 class Parts:
     """A large value that still points into the object that it was packed from."""
 
-    def __init__(self, stream: list[Chunk], buffers: list[memoryview]) -> None:
+    def __init__(self, stream: list[Chunk], buffers: list[memoryview], read_only: bool) -> None:
         sections: list[list[Chunk]] = [stream]
         sections += ([buffer] for buffer in buffers)
         sizes = [sum(map(len, section)) for section in sections]
-        header = struct.pack(f"<BQ{len(sizes)}Q", 0, len(sizes), *sizes)
+        header = struct.pack(
+            f"<BQ{len(sizes)}Q", (_WRITABLE, _READ_ONLY)[read_only], len(sizes), *sizes
+        )
         self.chunks: list[Chunk] = [header]
         self.size = len(header)
         for size, chunks in zip(sizes, sections, strict=True):
@@ -59,12 +68,12 @@ class Parts:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, reducer: Reducer) -> None:
+    def __init__(self, reducer: Reducer, separate_bytes: int) -> None:
         self.stream: list[Any] = []
         self.buffers: list[memoryview] = []
         self.notes: list[Any] = []
         self._reducer = reducer
-        super().__init__(_Sink(self.stream), PROTOCOL, _separator(self.buffers))
+        super().__init__(_Sink(self.stream), PROTOCOL, _separator(self.buffers, separate_bytes))
 
     def reducer_override(self, obj: Any) -> Any:
         reduced = self._reducer(obj, self.notes)
@@ -72,6 +81,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         if type(obj) is CodeType:  # cloudpickle drops the file's name, which tracebacks need.
             return marshal.loads, (_marshalled(obj, obj.co_filename),)
+        if module := published_in(obj):  # By value, every worker would repeat one random stream.
+            return _published, (module, obj.__name__)
+        if type(obj) is weakref.WeakKeyDictionary:  # Such as that of `functools.singledispatch`.
+            return weakref.WeakKeyDictionary, (), None, None, iter(obj.items())
         if type(obj) is CACHED_FUNCTION and _is_local(obj):  # Pickled by name, if left alone.
             return _cached, (obj.__wrapped__, obj.cache_parameters())
         return super().reducer_override(obj)
@@ -96,12 +109,12 @@ class _Sink:
         self.write = stream.append
 
 
-def _separator(buffers: list[memoryview]) -> Callable[[pickle.PickleBuffer], bool]:
+def _separator(buffers: list[memoryview], least: int) -> Callable[[pickle.PickleBuffer], bool]:
     def in_band(buffer: pickle.PickleBuffer) -> bool:
         raw = buffer.raw()
-        if len(raw) >= _SEPARATE_BYTES:
+        if len(raw) >= least:
             buffers.append(raw)
-        return len(raw) < _SEPARATE_BYTES
+        return len(raw) < least
 
     return in_band
 
@@ -109,8 +122,9 @@ def _separator(buffers: list[memoryview]) -> Callable[[pickle.PickleBuffer], boo
 class Packer:
     """Safe from many threads, and from within itself."""
 
-    def __init__(self, reducer: Reducer) -> None:
+    def __init__(self, reducer: Reducer, read_only: bool = False) -> None:
         self._reducer = reducer
+        self._read_only = read_only  # Whether arrays are, once unpacked.
         self._idle: list[_Pickler] = []
 
     def pack(self, obj: Any) -> tuple[bytes | Parts, list[Any]]:
@@ -118,7 +132,7 @@ class Packer:
         try:
             pickler = self._idle.pop()
         except IndexError:
-            pickler = _Pickler(self._reducer)
+            pickler = _Pickler(self._reducer, 0 if self._read_only else _SEPARATE_BYTES)
         pickler.dump(obj)
         stream, notes = pickler.stream, pickler.notes
         if len(stream) == 1 and not pickler.buffers and len(data := stream[0]) <= _REUSE_BYTES:
@@ -129,7 +143,7 @@ class Packer:
             self._idle.append(pickler)
             return data, notes
         chunks = [memoryview(chunk).cast("B") for chunk in stream]
-        parts = Parts(list(chunks), pickler.buffers)
+        parts = Parts(list(chunks), pickler.buffers, self._read_only)
         if parts.size > INLINE_BYTES:
             return parts, notes
         return b"".join(parts.chunks if pickler.buffers else chunks), notes
@@ -142,11 +156,42 @@ def digest(packed: bytes | Parts) -> bytes:
     return total.digest()
 
 
+def is_read_only(data: Any) -> bool:
+    return bool(data[0] == _READ_ONLY)
+
+
+def is_flat(obj: Any) -> bool:
+    return type(obj) is tuple and ATOMS.issuperset(map(type, obj))
+
+
+def seal(packed: bytes | Parts) -> list[Any]:
+    """One item of a `map`, packed apart so that it can neither change nor fail with the others."""
+    if isinstance(packed, bytes):
+        return [packed]
+    return [pickle.PickleBuffer(bytearray().join(packed.chunks))]
+
+
+def published_in(obj: Any) -> str | None:
+    """The module that offers this bound method as a function, as `random` does `random`."""
+    owner = getattr(obj, "__self__", None) if type(obj) in _METHODS else None
+    module = type(owner).__module__
+    found = owner is not None and getattr(sys.modules.get(module), obj.__name__, None) is obj
+    return module if found and module != "__main__" else None
+
+
+def _published(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
 def unpack(data: Any) -> Any:
-    """Arrays share memory with `data`, unless that is `bytes`, which could not be written to."""
+    """Arrays share memory with `data`, unless they must be writable and it is not."""
     if data[0] == _PICKLE_MARK:
         return pickle.loads(data)
-    view = memoryview(bytearray(data) if type(data) is bytes else data)
+    view = memoryview(data)
+    if is_read_only(view):
+        view = view.toreadonly()
+    elif view.readonly:
+        view = memoryview(bytearray(view))
     (count,) = struct.unpack_from("<Q", view, 1)
     offset, sections = 9 + 8 * count, []
     for size in struct.unpack_from(f"<{count}Q", view, 9):
@@ -156,8 +201,8 @@ def unpack(data: Any) -> Any:
     return pickle.loads(sections[0], buffers=sections[1:])
 
 
-def pieces(key: int, chunks: list[Chunk]) -> Iterator[Piece]:
-    size, offset = sum(map(len, chunks)), 0
+def pieces(key: int, size: int, chunks: Iterable[Chunk]) -> Iterator[Piece]:
+    offset = 0
     for chunk in chunks:
         for start in range(0, len(chunk), PIECE_BYTES):
             data = memoryview(chunk)[start : start + PIECE_BYTES]

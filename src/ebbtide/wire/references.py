@@ -4,12 +4,12 @@ Functions, classes, large arguments and the values of futures cross to a worker 
 key. In the other direction, a class goes back as a token for the caller's own class.
 """
 
+import threading
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-# In a worker: loads the value that has this key.
-loader: Callable[[int], Any] | None = None
+# `here.load` gives this thread the value that has a key.
+here = threading.local()
 # In a caller: the classes that it has sent by value.
 classes: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
 
@@ -29,8 +29,7 @@ class Code(NamedTuple):
 
 
 def value(key: int) -> Any:
-    assert loader is not None, "only a worker can load this"
-    return loader(key)
+    return here.load(key)
 
 
 def own_class(token: int) -> type:

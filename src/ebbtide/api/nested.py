@@ -1,0 +1,39 @@
+"""Finding the client that a task, or a handle that has been unpickled, should use."""
+
+import os
+import threading
+
+from ebbtide.client import session as sessions
+from ebbtide.client.nested import NestedSession
+from ebbtide.client.session import Session
+from ebbtide.model.errors import EbbtideError
+from ebbtide.node import context
+
+_lock = threading.Lock()
+_own: list[Session] = []
+
+
+def session() -> Session:
+    """The one client of this worker, started on first use."""
+    assert context.habitat is not None
+    with _lock:
+        if not _own:
+            _own.append(NestedSession(context.habitat))
+    return _own[0]
+
+
+def session_for(address: str) -> Session:
+    if context.habitat is not None:
+        return session()
+    if found := sessions.connected_to(address):
+        return found
+    raise EbbtideError(f"this handle needs a client of the cluster at {address}; make one first")
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _own.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)

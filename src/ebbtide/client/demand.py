@@ -1,0 +1,120 @@
+"""Telling the head what the client needs and, inside a task, telling the node what it lends.
+
+Growth that needs a decision is stated at once. Anything else waits a little, so that a steady
+stream of calls does not involve the head.
+"""
+
+from msgspec import structs
+
+from ebbtide.client.tasks import Queue
+from ebbtide.model import messages as m
+from ebbtide.model.machine import HEAD, NEVER, Command, Send
+from ebbtide.model.shape import Shape
+
+RESTATE_AFTER_S = 0.02
+CONTENTION_S = 1.0
+# A task's children usually run on the CPU that it lends, and brief ones never need the head.
+NESTED_DELAY_S = 0.002
+# A task that has been woken often waits again at once.
+RESUME_DELAY_S = 0.001
+# Of shapes that differ only in priority, this many are named. The rest count with the last.
+MAX_PRIORITIES = 16
+
+
+class Demand:
+    def __init__(self, commands: list[Command], home: str | None) -> None:
+        self.active: dict[int, Queue] = {}  # Those with calls, or that the head thinks have.
+        self.lineage: tuple[int, ...] = ()
+        self.beat_s = 0.5
+        self.due_at = self.lend_at = NEVER
+        self._commands = commands
+        self._home = home
+        self._contended_until = 0.0
+        self._lending: int | None = None  # While the task waits: which task it is.
+        self._lent: int | None = None  # The same, as the node last heard it.
+
+    def contended(self, now: float) -> None:
+        self._contended_until, self.due_at = now + CONTENTION_S, now
+
+    def lend(self, answered: int | None, now: float) -> None:
+        if answered != self._lending:
+            self._lending = answered
+            self.lend_at = now + RESUME_DELAY_S if answered in (None, self._lent) else now
+
+    def reconnected(self, now: float) -> None:
+        self._lent, self.lend_at = None, now
+
+    def changed(self, queue: Queue, slots: int, now: float) -> None:
+        count, stated, urgent_at = queue.queued + queue.sent, queue.stated, now
+        if self._home is not None:
+            if self._lending is not None and count != queue.lent_for:
+                rose = count > queue.lent_for
+                self.lend_at = now if rose else min(self.lend_at, now + RESTATE_AFTER_S)
+            borrowed = _borrowed(queue)
+            count, slots, urgent_at = (
+                max(0, count - borrowed),
+                slots - borrowed,
+                now + NESTED_DELAY_S,
+            )
+        if count > max(stated, slots) and (stated <= slots or count >= 2 * stated):
+            self.due_at = min(self.due_at, urgent_at)
+        elif count != stated and min(count, stated) < slots and now < self._contended_until:
+            self.due_at = now
+        elif count != stated or not count:
+            self.due_at = min(self.due_at, now + RESTATE_AFTER_S)
+
+    def tell_head(self, now: float) -> None:
+        wants, was_wanted = [], False
+        for queue in list(self.active.values()):
+            was_wanted |= queue.stated > 0
+            count, borrowed = queue.queued + queue.sent, _borrowed(queue)
+            queue.stated = max(0, count - borrowed)
+            if queue.stated:
+                wants.append(self._want(queue, queue.stated, borrowed, now))
+            else:
+                queue.unfit = None
+            if not count:
+                self.lend_at = min(self.lend_at, now if queue.lent_for else NEVER)
+                queue.lent_for = 0
+                del self.active[queue.id]
+        if wants or was_wanted:
+            self._commands.append(Send(HEAD, m.Demand(self._summarise(wants))))
+        self.due_at = now + self.beat_s if wants else NEVER
+
+    def tell_node(self, connected: bool, now: float) -> None:
+        self.lend_at = NEVER
+        if self._home is None or not connected or (self._lending is None and self._lent is None):
+            return
+        lending, wants, same = self._lending, [], self._lending == self._lent
+        for queue in self.active.values():
+            count = 0 if lending is None else queue.queued + queue.sent
+            same &= count == queue.lent_for
+            queue.lent_for = count
+            if count:
+                wants.append(self._want(queue, count, 0, now))
+        self._lent = lending
+        if not (same and wants):
+            statement = m.Lend(0, None) if lending is None else m.Lend(lending, wants)
+            self._commands.append(Send(self._home, statement))
+
+    def _want(self, queue: Queue, count: int, borrowed: int, now: float) -> m.Want:
+        age_s = now - next((task.queued_at for task in queue.live()), now)
+        return m.Want(
+            queue.id, queue.shape, count, age_s, queue.duration_s, self.lineage, borrowed > 0
+        )
+
+    def _summarise(self, wants: list[m.Want]) -> list[m.Want]:
+        if len(wants) <= MAX_PRIORITIES:
+            return wants
+        families: dict[Shape, list[m.Want]] = {}
+        for want in sorted(wants, key=lambda want: -want.shape.priority):
+            family = families.setdefault(structs.replace(want.shape, priority=0), [])
+            if len(family) < MAX_PRIORITIES or self.active[want.shape_id].lanes:
+                family.append(want)
+            else:
+                family[-1].count += want.count
+        return [want for family in families.values() for want in family]
+
+
+def _borrowed(queue: Queue) -> int:
+    return sum(lane.borrowed for lane in queue.lanes.values())

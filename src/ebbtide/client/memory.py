@@ -1,0 +1,66 @@
+"""Where a client keeps its large values.
+
+On Linux that is shared memory, which a node on the same machine maps without a copy. Fresh pages
+cost more than filling them, so for a moment a region is kept for the next value.
+"""
+
+import contextlib
+import os
+import sys
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterator
+
+from ebbtide.wire.packing import PIECE_BYTES, Parts
+from ebbtide.wire.regions import MIN_REGION_BYTES, Region
+
+MAX_REGIONS = 64  # Each holds a file open. Further values are kept as bytes.
+MAX_SPARES = 4
+SPARE_S = 1.0
+
+
+class Memory:
+    def __init__(self) -> None:
+        self._regions: weakref.WeakSet[Region] = weakref.WeakSet()
+        self._spares: deque[tuple[Region, float]] = deque(maxlen=MAX_SPARES)
+
+    def copy(self, parts: Parts) -> bytes | Region:
+        if sys.platform != "linux" or parts.size < MIN_REGION_BYTES:
+            return b"".join(parts.chunks)
+        region = self._unused_spare()
+        if region is None and len(self._regions) >= MAX_REGIONS:
+            return b"".join(parts.chunks)
+        if region is None:
+            self._regions.add(region := Region.create())
+        os.ftruncate(region.fd, parts.size)
+        region.write(0, parts.chunks)
+        return region
+
+    def _unused_spare(self) -> Region | None:
+        with contextlib.suppress(IndexError):
+            for _ in range(len(self._spares)):
+                spare = self._spares.popleft()
+                if not spare[0].in_use():
+                    return spare[0]
+                self._spares.append(spare)
+        return None
+
+    def recycle(self, region: Region) -> None:
+        self._spares.append((region, time.monotonic() + SPARE_S))
+
+    def expire(self) -> bool:
+        """Drop spares that nothing has wanted. True if some remain."""
+        with contextlib.suppress(IndexError):
+            for _ in range(len(self._spares)):
+                if (spare := self._spares.popleft())[1] > time.monotonic():
+                    self._spares.append(spare)
+        return bool(self._spares)
+
+    def clear(self) -> None:
+        self._spares.clear()
+
+
+def read(loan: Region) -> Iterator[bytes]:
+    for offset in range(0, len(loan), PIECE_BYTES):
+        yield os.pread(loan.fd, PIECE_BYTES, offset)

@@ -1,0 +1,135 @@
+"""The client inside a worker, which all its tasks share.
+
+While a task waits on it, in whatever way, the task's CPU is lent to the node. A task does not end
+before its calls have, so no work is left behind on a worker that could be reaped or drained.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from msgspec import structs
+
+from ebbtide.client.future import Future, Hook
+from ebbtide.client.session import Session
+from ebbtide.client.tasks import Task
+from ebbtide.model.errors import EbbtideError
+from ebbtide.model.habitat import Habitat
+from ebbtide.model.options import Terms
+from ebbtide.model.shape import MAX_DEPTH
+
+
+class NestedSession(Session):
+    def __init__(self, habitat: Habitat) -> None:
+        self._habitat = habitat
+        self._waits: list[None] = []  # One for each thread that waits; a list is atomic.
+        self._made: list[Any] = []  # Futures and maps that may be unfinished.
+        self._prune_above = 0
+        self._pruning = threading.Lock()
+        super().__init__(habitat.head, habitat.token, habitat.max_payload, habitat=habitat)
+        habitat.settle, habitat.busy = self._settle, self._busy
+
+    def localise(self, terms: Terms) -> Terms:
+        return _localised(terms, self._habitat.seat.shape.depth + 1, self._habitat.node)
+
+    @property
+    def lineage(self) -> tuple[int, ...]:
+        return self._habitat.seat.lineage
+
+    def submit(self, terms: Terms, fn: Any, args: tuple[Any, ...], kwargs: Any) -> Future[Any]:
+        return super().submit(terms if terms.actor else self.localise(terms), fn, args, kwargs)
+
+    def enqueue(self, task: Task, notes: list[Any] | None) -> None:
+        super().enqueue(task, notes)
+        self._made.append(task.handle)
+        if len(self._made) > self._prune_above:
+            self._busy()
+
+    def _busy(self) -> bool:
+        with self._pruning:
+            count = len(self._made)  # Other threads may append meanwhile.
+            self._made[:count] = [
+                made for made in dict.fromkeys(self._made[:count]) if not made.done()
+            ]
+            self._prune_above = 2 * len(self._made) + 64
+        return bool(self._made)
+
+    def _settle(self, succeeded: bool) -> None:
+        if self._made and self._busy():
+            if not succeeded:  # Calls to actors have effects that others may count on.
+                self.post(partial(self._cancel_where, lambda t: t.terms.actor is None, kill=True))
+            self.quiet().result()
+
+    def shutdown(self, wait: bool, cancel_queued: bool = False, abort: bool = False) -> None:
+        """The connection stays for the worker's next task."""
+        if cancel_queued:
+            self.post(partial(self._cancel_where, lambda task: task.lane is None, kill=False))
+        if wait and not abort:
+            self._settle(True)
+
+    # Lending
+
+    def wait_begins(self) -> None:
+        self._waits.append(None)
+        self._check_own()
+        if not self._awake:
+            self._wake()
+
+    def wait_ends(self) -> None:
+        self._waits.pop()
+        if not self._awake:
+            self._wake()
+
+    def _before_step(self) -> None:
+        demand = self._machine.demand
+        demand.lineage = self._habitat.seat.lineage
+        demand.lend(self._habitat.answered if self._waits else None, self._shell.now())
+
+    def new_watchers(self) -> list[Any]:
+        return _Watchers(self)
+
+    def call_back(self, callback: Callable[[Any], object], future: Any) -> Hook:
+        if getattr(callback, "__module__", "") == "asyncio.futures":  # It is being awaited.
+            self.wait_begins()
+            if not future.when_done(self.wait_ends):
+                self.wait_ends()
+        return super().call_back(callback, future)
+
+
+class _Watchers(list[Any]):
+    """`wait` and `as_completed` add a waiter here, and then block on its event."""
+
+    def __init__(self, session: NestedSession) -> None:
+        self._session = session
+
+    def append(self, waiter: Any) -> None:
+        if not isinstance(waiter.event, _LendingEvent):
+            waiter.event = _LendingEvent(self._session)
+        super().append(waiter)
+
+
+class _LendingEvent(threading.Event):
+    def __init__(self, session: NestedSession) -> None:
+        super().__init__()
+        self._session = session
+
+    def wait(self, timeout: float | None = None) -> bool:
+        if self.is_set():
+            return True
+        try:
+            self._session.wait_begins()
+            return super().wait(timeout)
+        finally:
+            self._session.wait_ends()
+
+
+@functools.lru_cache(maxsize=1024)
+def _localised(terms: Terms, depth: int, node: str) -> Terms:
+    if depth > MAX_DEPTH:
+        raise EbbtideError(f"tasks are nested more than {MAX_DEPTH} deep, which is the limit")
+    shape = terms.shape
+    near = node if shape.placement == "local" else None
+    shape = structs.replace(shape, depth=depth if shape.kind == "task" else 0, near=near)
+    return structs.replace(terms, shape=shape)

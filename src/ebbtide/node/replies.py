@@ -1,0 +1,82 @@
+"""How a worker answers: results and exceptions as bytes, on a socket that threads share."""
+
+import os
+import pickle
+import socket
+import threading
+from typing import Any
+
+from ebbtide.model import messages as m
+from ebbtide.model.habitat import Habitat
+from ebbtide.node.output import Stream
+from ebbtide.node.values import Values
+from ebbtide.wire import failures
+from ebbtide.wire.frames import frame
+from ebbtide.wire.packing import PROTOCOL, SCALARS, Parts, pieces
+
+
+class Replies:
+    def __init__(self, sock: socket.socket, habitat: Habitat) -> None:
+        self.streams = (Stream(1, self.send), Stream(2, self.send))
+        self._sock = sock
+        self._habitat = habitat
+        self._lock = threading.RLock()
+
+    def send(self, message: m.Message) -> None:
+        data = frame(message)
+        with self._lock:
+            self._sock.sendall(data)
+
+    def conclude(self, message: m.Message) -> None:
+        """Send the end of a call, after any line that it left unfinished."""
+        out, err = self.streams
+        if out.pending or err.pending:
+            out.flush()
+            err.flush()
+        self.send(message)
+
+    def disown(self) -> None:
+        """In a child that a task forked: it must not speak for the worker."""
+        self._sock.close()
+        self._lock = threading.RLock()
+        for stream in self.streams:
+            stream.detach_from_worker()
+
+    def result(self, values: Values, caller: str, call: m.Call, result: Any) -> bytes:
+        """The result's bytes, or none if it was so large that it has been sent in pieces."""
+        if (
+            type(result) in SCALARS
+            and len(data := pickle.dumps(result, PROTOCOL)) <= m.INLINE_BYTES
+        ):
+            return data
+        try:
+            packed = self.pack(values, result)
+        except Exception as error:
+            error.add_note("The call ran, but its result could not be sent back.")
+            raise
+        return self.deliver(caller, call, packed)
+
+    def error(self, values: Values, caller: str, call: m.Call, error: BaseException) -> bytes:
+        return self.deliver(caller, call, values.packer.pack(self.capture(values, error))[0])
+
+    def deliver(self, caller: str, call: m.Call, packed: bytes | Parts) -> bytes:
+        if isinstance(packed, bytes):
+            return packed
+        for piece in pieces(call.id, packed.size, packed.chunks):
+            piece.caller = caller
+            self.send(piece)
+        return b""
+
+    def pack(self, values: Values, result: Any) -> bytes | Parts:
+        packed, _ = values.packer.pack(result)
+        if isinstance(packed, Parts):
+            packed.check("the result", self._habitat.max_payload)
+        return packed
+
+    def capture(self, values: Values, error: BaseException) -> failures.Failure:
+        def pack(obj: Any) -> bytes:
+            packed = self.pack(values, obj)
+            return packed if isinstance(packed, bytes) else b"".join(packed.chunks)
+
+        values.as_caller()
+        return failures.capture(error, f"node {self._habitat.node}, pid {os.getpid()}", pack)

@@ -111,6 +111,15 @@ def test_resize(start, gate):
     wait_for(lambda: client.nodes()[0].free["cpu"] == 3)
 
 
+def test_a_resize_can_use_what_it_gives_up(client):
+    group = client.group([{"cpu": 2}])
+    for bundles in ([ONE, ONE], [{"cpu": 0.5}, {"cpu": 1.5}], [{"cpu": 2}]):
+        assert client.options(group=group, cpu=0.5).submit(echo, 1).result() == 1
+        group.resize(bundles)
+        assert group.wait(20) and group.bundles == bundles
+    group.remove()
+
+
 def test_a_drain_moves_bundles_with_their_movable_actors(start):
     _, client = start(2, cpu=2)
     group = client.group([ONE, ONE], "strict_pack")

@@ -16,7 +16,7 @@ from ebbtide.model.resources import GPU, PROCESSES, UNIT, Amounts, Needs
 from ebbtide.model.shape import Shape, Strategy, root_of
 from ebbtide.scaling import autoscaler
 from ebbtide.scaling.fleet import Fleet
-from ebbtide.scheduling import deadlock
+from ebbtide.scheduling import deadlock, gangs
 from ebbtide.scheduling.gangs import Gang
 from ebbtide.scheduling.ledger import Account, Lease
 
@@ -191,7 +191,8 @@ class Groups(Residents[Group]):
         shrinking = self._shrink(group)
         if group.request is None and not shrinking:
             self._ask(group, now)
-        if not shrinking and (group.request is not None or group.ready):
+        trading = self._trade(group)
+        if not shrinking and not trading and (group.request is not None or group.ready):
             self._unsettled.pop(group.id, None)
 
     def _ask(self, group: Group, now: float) -> None:
@@ -219,6 +220,37 @@ class Groups(Residents[Group]):
         elif group.target is not None:
             self._commit(group, now)
             self._shrink(group)
+
+    def _trade(self, group: Group) -> bool:
+        """A resize reserves before it gives up, unless what it gives up is just what it lacks.
+
+        True while that may yet come about.
+        """
+        request, target = group.request, group.target
+        if request is None or request.gang is None or target is None or group.broken:
+            return False
+        kept = {
+            n: _common(lease.shape, target[n] if n < len(target) else None)
+            for n, lease in group.bundles.items()
+        }
+        kept = {n: shape for n, shape in kept.items() if shape != group.bundles[n].shape}
+        accounts = list(self.scheduler.ledger.accounts.values())
+        if not kept or gangs.plan(accounts, request.gang, {}):
+            return False
+        rooms, trimmed = {account: dict(account.free) for account in accounts}, {}
+        for index, shape in kept.items():
+            lease = group.bundles[index]
+            if (cards := _fitted(self._account(lease), shape, actors_only=False)) is not None:
+                room, trimmed[index] = rooms[self.scheduler.ledger.account_of(lease)], cards
+                resources.add(room, lease.needs)
+                resources.add(room, shape.needs + cards, -1)
+        if not gangs.plan(accounts, request.gang, rooms):
+            return True
+        for index, cards in trimmed.items():
+            self._amend(group, index, kept[index], cards, None)
+            group.shapes[index] = kept[index]
+        request.unserved_since = 0.0  # First in the pass that follows, so that nobody else gets it.
+        return False
 
     def _commit(self, group: Group, now: float) -> None:
         target = group.target if len(group.bundles) == len(group.shapes) else None
@@ -285,6 +317,11 @@ class Groups(Residents[Group]):
                 self._changed(youngest)
                 return self._advance(youngest, now)
         return None
+
+
+def _common(old: Shape, new: Shape | None) -> Shape:
+    both = ((name, min(amount, new.amount(name) if new else 0)) for name, amount in old.needs)
+    return structs.replace(old, needs=tuple(need for need in both if need[1]))
 
 
 def _growth(lease: Lease, shape: Shape) -> Shape | None:

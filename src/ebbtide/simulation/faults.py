@@ -264,7 +264,8 @@ class Storm:
 
         def unserved() -> list[object]:
             calls = [i.actor.id for i in world.unsettled() if i.actor and not i.actor.grouped]
-            return [*calls, *(g.id for g in head.groups.all.values() if g.request or g.pending)]
+            groups = head.groups.all.values()  # A resize in place may wait on a full node.
+            return [*calls, *(g.id for g in groups if g.pending or (g.request and not g.target))]
 
         for _ in range(40):
             world.run(5)

@@ -36,3 +36,8 @@ def test_monte_carlo(tmp_path):
     out = run_script(tmp_path, (ROOT / "examples/monte_carlo.py").read_text())
     assert "Value: 9.12" in out and "ran twice: 0" in out
     assert out.count("the maximum is 2") == 2 and out.count(" booting ") == out.count(" gone ")
+
+
+def test_parameter_server(tmp_path):
+    out = run_script(tmp_path, (ROOT / "examples/parameter_server.py").read_text())
+    assert "moved: 1. Calls interrupted: 0" in out and "y = 3.0 x -1.0, after 4500 of 4500" in out

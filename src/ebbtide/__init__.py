@@ -1,4 +1,4 @@
-"""An elastic cluster scheduler for tasks on machines that come and go."""
+"""An elastic cluster scheduler for tasks and actors on machines that come and go."""
 
 import importlib
 

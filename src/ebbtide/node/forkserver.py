@@ -19,7 +19,6 @@ from ebbtide.model import messages as m
 from ebbtide.model.exits import describe_exit
 from ebbtide.model.habitat import Habitat
 from ebbtide.node.board import Board
-from ebbtide.node.worker import Worker
 from ebbtide.wire.channel import Channel
 from ebbtide.wire.frames import frame
 
@@ -80,7 +79,7 @@ class _Server:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It means "drain", and the node does that.
 
     def serve(self, preload: list[str]) -> None:
-        for module in preload:  # While the node is joining, so it adds nothing to the boot.
+        for module in ("ebbtide.node.worker", *preload):  # While the node is joining.
             importlib.import_module(module)
         gc.freeze()  # So that collections in workers leave the inherited pages shared.
         sock = self._channel.sock.fileno()
@@ -124,6 +123,8 @@ class _Server:
                 os.close(fd)
 
     def _work(self, cell: int, sock: int, tickets: int, stdout: int, stderr: int) -> None:
+        from ebbtide.node.worker import Worker
+
         os.setpgid(0, 0)
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, signal.SIGTERM):

@@ -59,7 +59,7 @@ def test_stopping_the_head_stops_its_nodes(standing):
     assert not any(alive(node.pid) for node in nodes)
 
 
-def test_every_connection_proves_its_token(standing):
+def test_every_connection_proves_its_token(standing, monkeypatch):
     head = standing.head()
     node = standing.node("--listen", "127.0.0.1:0")
     with standing.client() as client:
@@ -71,9 +71,11 @@ def test_every_connection_proves_its_token(standing):
             with pytest.raises(ebbtide.AuthError):
                 ebbtide.Client(f"{host}:{port}", token="wrong")
             with socket.create_connection((host, port)) as sock, sock.makefile("rb") as replies:
-                sock.sendall(b"\xff" * 116)
+                sock.sendall(b"ebbtide\n" + b"\xff" * 372)
                 assert replies.read().endswith(bytes(36))
         assert client.submit(echo, 1).result() == 1
+    monkeypatch.setenv("HOME", str(standing.folder))
+    monkeypatch.delenv("XDG_STATE_HOME", raising=False)
     with pytest.raises(ebbtide.AuthError, match="EBBTIDE_TOKEN"):
         ebbtide.Client(standing.address)
 

@@ -83,8 +83,9 @@ def create(session: Session, given: Mapping[str, Any], cls: type, args: Any, kwa
     )
     actor = Actor(info.id, info.title, methods, session.address, session)
     actor._created = session.ask(None, m.CreateActor, info, *details)
-    if traits.name is not None or traits.detached:
-        actor._created.result()  # Others may look for it at once, and its creator may exit.
+    # Others may look for it at once, its creator may exit, or the head may refuse it.
+    if traits.name is not None or traits.detached or terms.shape.group is not None:
+        actor._created.result()
     return actor
 
 

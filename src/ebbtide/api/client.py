@@ -8,7 +8,7 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
@@ -19,7 +19,6 @@ from ebbtide.api.handle import Handle
 from ebbtide.api.private import PrivateHead
 from ebbtide.client.future import Future
 from ebbtide.model import messages as m
-from ebbtide.model.errors import AuthError
 from ebbtide.model.nodes import NodeState
 from ebbtide.model.options import DEFAULT_MAX_PAYLOAD, Options, misplaced, terms_of, traits_of
 from ebbtide.model.resources import checked_count, checked_number, checked_text, parse_size
@@ -31,6 +30,7 @@ if TYPE_CHECKING:
     from ebbtide.client.mapping import Mapping
     from ebbtide.client.session import Session
     from ebbtide.client.values import Shared
+    from ebbtide.wire.archives import Source
 
 _DEFAULT_TERMS = terms_of({})
 T = TypeVar("T")
@@ -43,14 +43,16 @@ class Client(concurrent.futures.Executor):
     With no address, and no `EBBTIDE_ADDRESS`, it starts a private cluster on this machine, which
     ends when the client does. Inside a task it joins the task's cluster.
 
-    `max_payload` limits the size of any one argument list or result.
+    `address` may list a head and its standbys. `upload` names modules, files and folders for nodes
+    that do not have them. `max_payload` limits the size of any one argument list or result.
     """
 
     def __init__(
         self,
-        address: str | None = None,
+        address: str | Sequence[str] | None = None,
         *,
         token: str | None = None,
+        upload: Iterable[Source] = (),
         max_payload: int | str = DEFAULT_MAX_PAYLOAD,
     ) -> None:
         limit = parse_size(max_payload, "max_payload")
@@ -69,7 +71,7 @@ class Client(concurrent.futures.Executor):
             return
         if address is None:
             address = os.environ.get(tokens.ADDRESS_VARIABLE) or None
-        self._session = _connect(address, token, limit)
+        self._session = _connect(address, token, limit, upload)
         # As with the standard pool, a client that is dropped ends once its calls have finished.
         weakref.finalize(self, self._session.shutdown, wait=False).atexit = False
 
@@ -218,22 +220,37 @@ def _inner_client(options: Options) -> Client:
     return Client().options(**options)
 
 
-def _connect(address: str | None, token: str | None, max_payload: int) -> Session:
+def _connect(
+    address: str | Sequence[str] | None,
+    token: str | None,
+    max_payload: int,
+    upload: Iterable[Source],
+) -> Session:
+    digest, archive = None, b""
+    if (
+        sources := list(upload)
+        if isinstance(upload, Iterable) and not isinstance(upload, str)
+        else [upload]
+    ):
+        from ebbtide.wire import archives
+
+        digest, archive = archives.pack(sources)
     if address is None:
         head = PrivateHead.one_node()
-        session = head.connect(max_payload)
+        session = head.connect(max_payload, digest)
         session.when_closed.append(head.stop)
-        return session
-    from ebbtide.client.session import Session
+    else:
+        from ebbtide.client.session import Session
 
-    addresses.split(address)
-    token = token or os.environ.get(tokens.TOKEN_VARIABLE)
-    if not token:
-        raise AuthError(
-            f"the cluster at {address} needs its token: set {tokens.TOKEN_VARIABLE} to the "
-            "contents of the file named token in the head's state folder"
-        )
-    return Session(address, token, max_payload)
+        heads = ",".join(addresses.several(address))
+        session = Session(heads, token or tokens.find(None), max_payload, upload=digest)
+    try:
+        if digest is not None and not session.ask(bool, m.HasUpload, digest).result():
+            session.ask(None, m.AddUpload, digest, archive).result()
+    except BaseException:
+        session.shutdown(wait=True, abort=True)
+        raise
+    return session
 
 
 def _node_id(node: Node | str) -> str:

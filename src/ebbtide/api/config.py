@@ -11,6 +11,7 @@ from ebbtide.head.settings import HeadSettings
 from ebbtide.model.errors import ConfigError
 from ebbtide.model.nodes import NodeType, check_limits, check_type_name
 from ebbtide.node.measure import capacity
+from ebbtide.wire import addresses
 
 Seconds = Annotated[float, Meta(ge=0)]
 Count = Annotated[int, Meta(ge=0)]
@@ -61,11 +62,23 @@ class HeadConfig(Struct, forbid_unknown_fields=True):
     heartbeat_timeout: Annotated[float, Meta(gt=0)] = _DEFAULTS.heartbeat_timeout
     fit_timeout: Seconds = _DEFAULTS.fit_timeout
     orphan_timeout: Annotated[float, Meta(ge=5)] = _DEFAULTS.orphan_timeout
+    client_timeout: Seconds = _DEFAULTS.client_timeout
+    standbys: list[str] = []  # Other heads' addresses, for the nodes that this one launches.
 
     def __post_init__(self) -> None:
+        self.standbys = addresses.several(self.standbys) if self.standbys else []
         names = [manager.name for manager in self.manager]
         if len(set(names)) < len(names):
             raise ValueError(f"two managers have the same name: {', '.join(names)}")
+
+    def settings(self, durable: bool) -> HeadSettings:
+        timeouts = (
+            self.heartbeat_timeout,
+            self.fit_timeout,
+            self.orphan_timeout,
+            self.client_timeout,
+        )
+        return HeadSettings(*timeouts, durable)
 
     @classmethod
     def load(cls, path: Path) -> "HeadConfig":

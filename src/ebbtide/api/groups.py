@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, get_args
 
 from ebbtide.api.handle import Handle, new_id
@@ -28,19 +29,18 @@ class Group(Handle):
         self._sizes = sizes
         self._followed: GroupView | None = None
 
-    def _follow(self) -> GroupView:
+    def _follow(self, known_to_head: bool) -> GroupView:
         from ebbtide.client.groups import GroupView
 
         news = m.GroupAt(self.id, self._sizes, [None] * len(self._sizes), False)
-        self._followed = self._session.follow(GroupView(self._session, news))
+        self._followed = self._session.follow(GroupView(self._session, news), known_to_head)
         return self._followed
 
     @property
     def _view(self) -> GroupView:
         if self._followed is not None:
             return self._followed
-        view = self._follow()
-        self._session.tell(m.Watch(self.id))
+        view = self._follow(known_to_head=True)
         self._session.ask(str, m.WhyResident, self.id).result()  # Its answer follows the news.
         return view
 
@@ -66,6 +66,8 @@ class Group(Handle):
         )
         while True:
             changed = view.changed
+            if self._created is not None and self._created.done():
+                self._created.result()  # Raises if the head refused it.
             if view.ending is not None:
                 raise type(view.ending)(*view.ending.args)
             if refusal := view.refusal:
@@ -87,7 +89,7 @@ class Group(Handle):
         """Give everything back now. What runs in the group is stopped."""
         if self._followed is not None:
             self._followed.ending = self._followed.ending or NotFound(f"{self.id} has been removed")
-        self._session.tell(m.RemoveGroup(self.id))
+        self._session.tell(m.RemoveGroup, self.id)
 
     def __enter__(self) -> Self:
         return self
@@ -107,6 +109,11 @@ class Group(Handle):
         return self.id, self._sizes
 
 
+def _end_if_refused(view: GroupView, created: Any) -> None:
+    if (error := created.exception()) is not None:
+        view.end(error)
+
+
 def create(
     session: Session, given: Mapping[str, Any], bundles: Bundles, strategy: Strategy
 ) -> Group:
@@ -116,9 +123,10 @@ def create(
         raise TypeError(problem)
     shapes, detached = options.bundles_of(bundles, given), bool(given.get("detached"))
     group = Group(new_id("group"), [shape.needs for shape in shapes], session.address, session)
-    group._follow()
+    view = group._follow(known_to_head=False)
     details = shapes, strategy, detached, options.terms_of(given).fit_timeout
     group._created = session.ask(None, m.CreateGroup, group.id, *details)
+    group._created.when_done(partial(_end_if_refused, view, group._created))
     if detached:
         group._created.result()  # Its creator may exit at once.
     return group

@@ -24,7 +24,7 @@ _running: set["PrivateHead"] = set()
 
 class PrivateHead:
     def __init__(self, config: HeadConfig) -> None:
-        self.token = tokens.new_token()
+        self.token = str(tokens.new_token("admin"))
         with addresses.listen("127.0.0.1:0") as listener:
             self.address = addresses.of(listener)
             self.process = subprocess.Popen(
@@ -41,12 +41,14 @@ class PrivateHead:
     def one_node(cls) -> "PrivateHead":
         return cls(HeadConfig([ManagerConfig(NODE_TYPE, min_nodes=1)], fit_timeout=0))
 
-    def connect(self, max_payload: int = DEFAULT_MAX_PAYLOAD) -> "Session":
+    def connect(
+        self, max_payload: int = DEFAULT_MAX_PAYLOAD, upload: str | None = None
+    ) -> "Session":
         """A first session, once the minimum of nodes has joined."""
         from ebbtide.client.session import Session  # Loads while the head's process does.
 
         try:
-            first = Session(self.address, self.token, max_payload)
+            first = Session(self.address, self.token, max_payload, upload=upload)
             first.ask(None, m.AwaitMinimum).result()
         except BaseException:
             self.stop()

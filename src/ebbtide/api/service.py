@@ -5,19 +5,23 @@ import contextlib
 import os
 import signal
 import socket
+import ssl
 import sys
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import msgspec
 import uvloop
 
 from ebbtide.api.config import PRELOAD, HeadConfig, ManagerConfig
-from ebbtide.head.settings import HeadSettings
+from ebbtide.head import records
+from ebbtide.head.machine import HeadMachine
 from ebbtide.head.shell import HeadShell
 from ebbtide.managers.local import LocalProvider
 from ebbtide.managers.provider import Launch
 from ebbtide.managers.shell import ManagerShell
+from ebbtide.model.credentials import Principal, Token
 from ebbtide.model.launch import NodeConfig, python_command
 from ebbtide.model.machine import HEAD, Exit
 from ebbtide.model.resources import MEMORY
@@ -25,36 +29,61 @@ from ebbtide.node import gpus
 from ebbtide.wire import addresses, tokens
 from ebbtide.wire.limits import raise_file_limit
 
+if TYPE_CHECKING:
+    from ebbtide.head.store import Store
+
 STOP_TIMEOUT_S = 6.0  # For providers to confirm that their nodes have gone.
 
 
-def run(config: HeadConfig, listener: socket.socket, token: str, lifeline: int | None) -> Exit:
-    """Serve until a signal comes, or until `lifeline` can be read."""
+class Service(msgspec.Struct):
+    config: HeadConfig
+    listener: socket.socket
+    state: records.State
+    store: "Store | None" = None  # A private cluster has none,
+    lifeline: int | None = None  # and ends when this can be read.
+    context: ssl.SSLContext | None = None
+    pin: str = ""
+
+
+def new_cluster(certificate: str = "") -> records.Cluster:
+    return records.Cluster(os.urandom(3).hex(), os.urandom(32).hex(), 0, certificate)
+
+
+def run(service: Service) -> Exit:
+    """Serve until a signal comes."""
     raise_file_limit()
-    return uvloop.run(_serve(config, listener, token, lifeline))
+    return uvloop.run(_serve(service))
 
 
-async def _serve(
-    config: HeadConfig, listener: socket.socket, token: str, lifeline: int | None
-) -> Exit:
-    head = HeadShell(
-        HeadSettings(config.heartbeat_timeout, config.fit_timeout, config.orphan_timeout)
+async def _serve(service: Service) -> Exit:
+    store, loop = service.store, asyncio.get_running_loop()
+    settings = service.config.settings(durable=store is not None)
+    machine = HeadMachine(
+        service.state, store.epoch if store else 1, settings, service.pin, HeadShell.now()
     )
+    head = HeadShell(machine, store)
     head.stop_on_errors()
-    loop = asyncio.get_running_loop()
 
-    def stop() -> None:
-        if lifeline is not None:
-            loop.remove_reader(lifeline)
+    async def stop() -> None:
+        """Busy nodes of a durable cluster are left running, for the next head to adopt."""
+        give_up_at = head.now() + STOP_TIMEOUT_S
+        while store is not None and not machine.retire(head.now()) and head.now() < give_up_at:
+            head.step()
+            await asyncio.sleep(0.01)
         head.exit(Exit("it was told to stop", planned=True))
 
+    def told_to_stop() -> None:
+        if service.lifeline is not None:
+            loop.remove_reader(service.lifeline)
+        head.spawn(stop())
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, stop)
-    if lifeline is not None:
-        loop.add_reader(lifeline, stop)
-    address = addresses.of(listener)
-    managers = [_manage(head, manager, address, token) for manager in config.manager]
-    head.spawn(head.serve(listener, token))
+        loop.add_signal_handler(number, told_to_stop)
+    if service.lifeline is not None:
+        loop.add_reader(service.lifeline, told_to_stop)
+    managers = [_manage(head, manager, service) for manager in service.config.manager]
+    head.spawn(head.serve(service.listener, service.context))
+    head.step()
     ending = await head.exited
     await head.close()
     with contextlib.suppress(TimeoutError):
@@ -65,32 +94,41 @@ async def _serve(
     return ending
 
 
-def _manage(head: HeadShell, config: ManagerConfig, address: str, token: str) -> ManagerShell:
-    manager = ManagerShell(
-        config.node_type(), _local_provider(config), _recipe(config, address, token)
+def _manage(head: HeadShell, config: ManagerConfig, service: Service) -> ManagerShell:
+    fleet, recipe = head.machine.fleet, _recipe(config, service, head.machine.keyring.for_node)
+    provider = _local_provider(
+        config, f"{config.name}-{fleet.cluster_id}-" if fleet.members else None
     )
+    manager = ManagerShell(config.node_type(), provider, recipe, service.store is not None)
     ours, theirs = socket.socketpair()
     manager.attach(theirs, HEAD)
     manager.step()
     # Read its offer now, so that no client finds the cluster without its node types.
-    head.attach(ours).read()
+    head.admit(ours, Principal("", "admin")).read()
     return manager
 
 
-def _local_provider(config: ManagerConfig) -> LocalProvider:
+def _local_provider(config: ManagerConfig, adopt_prefix: str | None) -> LocalProvider:
     """Its nodes divide the machine's GPUs among them, if there are enough to go round."""
     each, nodes = len(gpus.device_ids(config.node_type().total)), config.max_nodes or 0
     devices = gpus.detect() if each and nodes > 1 else []
     starts = range(0, each * nodes, each) if 0 < each * nodes <= len(devices) else ()
-    return LocalProvider([{gpus.VISIBLE: ",".join(devices[n : n + each])} for n in starts])
+    return LocalProvider(
+        [{gpus.VISIBLE: ",".join(devices[n : n + each])} for n in starts], adopt_prefix
+    )
 
 
-def _recipe(config: ManagerConfig, address: str, token: str) -> Callable[[str], Launch]:
-    host, port = addresses.split(address)
+def _recipe(
+    config: ManagerConfig, service: Service, token_for: Callable[[str], str]
+) -> Callable[[str], Launch]:
+    host, port = addresses.split(addresses.of(service.listener))
     total = config.node_type().total
     node = partial(
         NodeConfig,
-        head=addresses.join(addresses.LOOPBACK_OF.get(host, host), port),
+        heads=[
+            addresses.join(addresses.LOOPBACK_OF.get(host, host), port),
+            *service.config.standbys,
+        ],
         total=total,
         type=config.name,
         labels=config.labels,
@@ -103,7 +141,7 @@ def _recipe(config: ManagerConfig, address: str, token: str) -> Callable[[str], 
 
     def launch(node_id: str) -> Launch:
         command = python_command("ebbtide.node.main", node(id=node_id), config.python)
-        return Launch(node_id, command, {tokens.TOKEN_VARIABLE: token})
+        return Launch(node_id, command, {tokens.TOKEN_VARIABLE: token_for(node_id)})
 
     return launch
 
@@ -111,7 +149,10 @@ def _recipe(config: ManagerConfig, address: str, token: str) -> Callable[[str], 
 def main() -> None:
     """The head of a private cluster: it ends when its standard input does."""
     listener, config = msgspec.json.decode(sys.argv.pop(), type=tuple[int, HeadConfig])
-    token = os.environ.pop(tokens.TOKEN_VARIABLE)
+    token = Token.parse(os.environ.pop(tokens.TOKEN_VARIABLE))
+    state = records.State(
+        {"": new_cluster()}, token={token.id: records.Token("admin", token.verifier)}
+    )
     sock = socket.socket(fileno=listener)
     sock.set_inheritable(False)
-    os._exit(0 if run(config, sock, token, lifeline=0).planned else 1)
+    os._exit(0 if run(Service(config, sock, state, lifeline=0)).planned else 1)

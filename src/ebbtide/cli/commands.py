@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from ebbtide.cli import state
+from ebbtide.model.credentials import Role, Token, check_user_name
 from ebbtide.model.errors import EbbtideError
+from ebbtide.wire import addresses, tokens
 from ebbtide.wire.addresses import DEFAULT_PORT
 
 app = typer.Typer(
@@ -21,7 +22,12 @@ log = logging.getLogger("ebbtide")
 
 DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
 Address = Annotated[
-    str, Option(envvar="EBBTIDE_ADDRESS", metavar="HOST:PORT", help="The head's address.")
+    str,
+    Option(
+        envvar="EBBTIDE_ADDRESS",
+        metavar="HOST:PORT",
+        help="The head's. Separate several by commas.",
+    ),
 ]
 StateDir = Annotated[
     Path | None,
@@ -35,20 +41,27 @@ def head(
     config: Annotated[Path | None, Option(help="A TOML file of node types.")] = None,
     listen: Annotated[str, Option(metavar="HOST:PORT")] = DEFAULT_ADDRESS,
     state_dir: StateDir = None,
+    store: Annotated[
+        str | None,
+        Option(
+            envvar="EBBTIDE_STORE",
+            metavar="URL",
+            help="postgresql://... Default: SQLite in the state folder.",
+        ),
+    ] = None,
+    tls_cert: Annotated[Path | None, Option(help="Your own certificate chain, in PEM.")] = None,
+    tls_key: Annotated[
+        Path | None, Option(help="Its key, unless that is in the same file.")
+    ] = None,
 ) -> None:
-    """Run a head. It writes its token to the file named token in the state folder."""
-    from ebbtide.api import service
+    """Run a head. It writes an admin token to the file named token in the state folder."""
+    from ebbtide.api import standing
     from ebbtide.api.config import HeadConfig
-    from ebbtide.wire import addresses
 
     settings = HeadConfig.load(config) if config else HeadConfig()
+    pem_files = [path for path in (tls_cert, tls_key) if path]
     _log_to_terminal()
-    listener = addresses.listen(listen)
-    token = state.ensure_token(state_dir)
-    log.info(
-        "listening on %s; the token is in %s", addresses.of(listener), state.token_file(state_dir)
-    )
-    _finish(service.run(settings, listener, token, lifeline=None))
+    _finish(standing.run(settings, listen, tokens.state_folder(state_dir), store, pem_files))
 
 
 @app.command()
@@ -63,6 +76,10 @@ def node(
     listen: Annotated[
         str | None,
         Option(metavar="HOST:PORT", help="Default: the interface that reaches the head."),
+    ] = None,
+    advertise: Annotated[
+        str | None,
+        Option(metavar="HOST[:PORT]", help="Where clients reach it, if not where it listens."),
     ] = None,
     state_dir: StateDir = None,
 ) -> None:
@@ -79,10 +96,17 @@ def node(
     limit = None if memory is None else total.get(MEMORY)
     labels = _pairs(label, "--label", str)
     config = NodeConfig(
-        address, total, type, labels, listen=listen, memory_limit=limit, preload=PRELOAD
+        addresses.several(address),
+        total,
+        type,
+        labels,
+        listen=listen,
+        advertise=advertise,
+        memory_limit=limit,
+        preload=PRELOAD,
     )
     _log_to_terminal()
-    _finish(main.run(config, state.find_token(state_dir)))
+    _finish(main.run(config, tokens.find(state_dir)))
 
 
 @app.command()
@@ -117,10 +141,53 @@ def drain(
     (render.as_json if json else render.drain)(report)
 
 
+token_app = typer.Typer(
+    help="Make, list and revoke tokens.", no_args_is_help=True, rich_markup_mode=None
+)
+app.add_typer(token_app, name="token")
+
+
+@token_app.command("create")
+def create_token(
+    name: str,
+    role: Role = "user",
+    address: Address = DEFAULT_ADDRESS,
+    state_dir: StateDir = None,
+) -> None:
+    """Print a new token. The head keeps only a hash, so it cannot be shown again."""
+    from ebbtide.model.messages import CreateToken
+
+    check_user_name(name)
+    token = tokens.new_token(name, Token.parse(tokens.find(state_dir)).pin)
+    _ask(address, state_dir, None, CreateToken, token.id, role, token.verifier)
+    print(token)
+
+
+@token_app.command("list")
+def list_tokens(
+    address: Address = DEFAULT_ADDRESS, state_dir: StateDir = None, json: Json = False
+) -> None:
+    """Show the names and roles of the tokens that are good."""
+    from ebbtide.cli import render
+    from ebbtide.model import messages, status
+
+    listing = _ask(address, state_dir, list[status.Token], messages.ListTokens)
+    (render.as_json if json else render.tokens)(listing)
+
+
+@token_app.command("revoke")
+def revoke_token(name: str, address: Address = DEFAULT_ADDRESS, state_dir: StateDir = None) -> None:
+    """Close the token's connections, and end the work and the nodes that came with it."""
+    from ebbtide.model.messages import RevokeToken
+
+    _ask(address, state_dir, None, RevokeToken, name)
+    print(f"Revoked {name}.")
+
+
 def _ask(address: str, state_dir: Path | None, kind: Any, *question: Any) -> Any:
     from ebbtide.client.session import Session
 
-    session = Session(address, state.find_token(state_dir), pickles=False)
+    session = Session(address, tokens.find(state_dir), pickles=False)
     return session.ask(kind, *question).result()
 
 

@@ -3,7 +3,7 @@
 import msgspec
 
 from ebbtide.model.resources import MEMORY, format_size
-from ebbtide.model.status import DrainReport, Node, Status
+from ebbtide.model.status import DrainReport, Node, Status, Token
 
 
 def as_json(value: object) -> None:
@@ -16,6 +16,10 @@ def drain(report: DrainReport) -> None:
         f"handed back: {report.handed_back}, interrupted: {report.interrupted}. "
         f"Actors moved: {report.moved}."
     )
+
+
+def tokens(listing: list[Token]) -> None:
+    _table(("Name", "Role"), [(token.name, token.role) for token in listing])
 
 
 def status(cluster: Status) -> None:

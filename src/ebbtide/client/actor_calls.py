@@ -19,7 +19,7 @@ class ActorCalls:
 
     def hear(self, queue: Queue, actor: Whereabouts, news: m.ActorAt | m.Ended) -> None:
         if isinstance(news, m.Ended):
-            actor.ended, actor.node = news, None
+            actor.ended, actor.node = actor.ended or news, None
         else:
             self._mourn(queue, actor, news.incarnation - 1, news.cause or "")
             actor.incarnation, actor.node, actor.lease = news.incarnation, news.node, news.lease

@@ -25,7 +25,6 @@ class Demand:
     def __init__(self, commands: list[Command], home: str | None) -> None:
         self.active: dict[int, Queue] = {}  # Those with calls, or that the head thinks have.
         self.lineage: tuple[int, ...] = ()
-        self.beat_s = 0.5
         self.due_at = self.lend_at = NEVER
         self._commands = commands
         self._home = home
@@ -79,7 +78,7 @@ class Demand:
                 del self.active[queue.id]
         if wants or was_wanted:
             self._commands.append(Send(HEAD, m.Demand(self._summarise(wants))))
-        self.due_at = now + self.beat_s if wants else NEVER
+        self.due_at = now + m.DEMAND_BEAT_S if wants else NEVER
 
     def tell_node(self, connected: bool, now: float) -> None:
         self.lend_at = NEVER

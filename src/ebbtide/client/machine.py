@@ -26,14 +26,16 @@ from ebbtide.client.tasks import (
     Whereabouts,
 )
 from ebbtide.model import messages as m
-from ebbtide.model.errors import Unschedulable
+from ebbtide.model.errors import AuthError, Unschedulable
 from ebbtide.model.machine import HEAD, NEVER, Close, Exit, Machine, Peer
 from ebbtide.model.options import Terms
 from ebbtide.model.shape import Shape
+from ebbtide.model.tether import Tether
 
 FIRST_REDIAL_S = 0.1
 MAX_REDIAL_S = 5.0
 WARN_AFTER_DIALS = 4
+WARN_AFTER_HEADLESS_S = 10.0
 # How long to wait for the head to say why a node was lost, before failing calls without that.
 POST_MORTEM_S = 1.0
 _MAX_IDLE_QUEUES = 1024
@@ -61,14 +63,51 @@ class ClientMachine(Machine):
         self._actor_calls = ActorCalls(self.commands, self.routes)
         self._by_target: dict[Shape | str, Queue] = {}
         self._stirred: dict[Queue, None] = {}
-        self._after_demand: list[m.Message] = []
+        self._after_demand: list[m.Question] = []
         self._turn = 0
         self._prune_above = _MAX_IDLE_QUEUES
         self._fit_timeout_s = 0.0
         self._timer_at = NEVER
-        self.send(HEAD, m.Hello(client_id))
-        if home is not None:
+        self.tether = Tether(self.commands)
+        self._questions: dict[int, m.Question] = {}  # Unanswered, to ask again of the next head.
+        self._asked: set[int] = set()  # Those of them that have been sent.
+        self._followed: set[str] = set()  # Groups.
+        self._warned_at = NEVER
+        if home is None:
+            self.send(HEAD, m.Hello(client_id, upload=environment.upload))
+        else:
             self._from_head(home, 0.0)
+
+    def head_reached(self, now: float) -> None:
+        """Say everything, since this head may know nothing, or may have missed anything."""
+        self.tether.reached(now)
+        self.send(
+            HEAD, m.Hello(self.id, self.tether.epoch, list(self.routes), self._environment.upload)
+        )
+        for question in self._questions.values():
+            if type(question) is m.DrainNode:
+                question.again = question.id in self._asked
+            self.send(HEAD, question)
+        self._asked = set(self._questions)
+        for group in sorted(self._followed):
+            self.send(HEAD, m.Watch(group))
+        for queue in self.queues.values():
+            queue.unfit = None
+            if queue.actor is not None and queue.actor.watched and not queue.actor.ended:
+                self.send(HEAD, m.Watch(queue.actor.id))
+        self.demand.due_at = now
+
+    def ask(self, question: m.Question) -> None:
+        self._questions[question.id] = question
+        if type(question) is m.CreateGroup:
+            self._followed.add(question.group)
+        if self.tether.connected:
+            self._asked.add(question.id)
+            self.send(HEAD, question)
+
+    def follow(self, group: str) -> None:
+        self._followed.add(group)
+        self.send(HEAD, m.Watch(group))
 
     def tasks(self) -> list[Task]:
         """Every call that has been submitted and has not been settled or cancelled."""
@@ -156,6 +195,8 @@ class ClientMachine(Machine):
         for route in self.routes.values():
             if route.error is not None and not queue.lanes:
                 return f"it is to run on node {route.id}, but {route.error}"
+        if not self.tether.connected:
+            return "the head is out of touch, and the client is trying to reach it"
         if queue.actor is None:
             self.demand.due_at = now
             self._after_demand.append(m.WhyShape(question, queue.id))
@@ -170,6 +211,9 @@ class ClientMachine(Machine):
     def receive(self, peer: Peer, messages: list[Any], now: float) -> None:
         for message in messages:
             if peer == HEAD:
+                self.tether.heard(now)
+                if type(message) is m.Welcome and not self.tether.welcomed(message, now):
+                    return
                 self._from_head(message, now)
             elif type(message) is m.Report:
                 self._report(self.routes[peer], message)  # type: ignore[index]
@@ -182,13 +226,22 @@ class ClientMachine(Machine):
                 return
 
     def _from_head(self, message: m.Message, now: float) -> None:
-        if type(message) is m.ActorAt or type(message) is m.Ended:
+        if type(message) is m.Answer:
+            question = self._questions.pop(message.id)
+            self._asked.remove(message.id)
+            if type(question) is m.CreateActor and message.error is not None:
+                terms = Terms(question.shape, actor=question.actor.id)
+                if terms.actor not in self._by_target:
+                    self._new_queue(terms)
+                self._from_head(m.Ended(question.actor.id, message.error), now)
+        elif type(message) is m.ActorAt or type(message) is m.Ended:
+            self._followed.discard(message.resident)
             if (queue := self._by_target.get(message.resident)) and queue.actor:
                 self._actor_calls.hear(queue, queue.actor, message)
                 self._stirred[queue] = None
         elif type(message) is m.Route and message.node not in self.routes:
-            self.routes[message.node] = Route(message.node, message.address)
-            self.commands.append(Dial(message.node, message.address))
+            self.routes[message.node] = Route(message.node, message.address, message.token)
+            self.commands.append(Dial(message.node, message.address, message.token))
         elif type(message) is m.NodeGone and message.node in self.routes:
             route = self.routes.pop(message.node)
             self._hang_up(route, started=True)
@@ -200,7 +253,17 @@ class ClientMachine(Machine):
         elif type(message) is m.Notice:
             self.commands.append(Warn(message.text))
         elif type(message) is m.Welcome:
-            self.demand.beat_s, self._fit_timeout_s = message.heartbeat_s, message.fit_timeout_s
+            self._fit_timeout_s, self._warned_at = message.fit_timeout_s, NEVER
+        elif type(message) is m.Forbidden:
+            self._forbidden(message.reasons)
+        elif type(message) is m.Dismiss:
+            self.commands.append(Exit(message.reason, planned=False))
+
+    def _forbidden(self, reasons: dict[int, str]) -> None:
+        for queue in (self.queues[number] for number in reasons if number in self.queues):
+            for task in list(queue.live()):
+                self.cancel([task], kill=False)
+                self.commands.append(Fail(task, AuthError(reasons[queue.id])))
 
     def connected(self, node: str, round_trip_s: float, now: float) -> None:
         if (route := self.routes.get(node)) is None:
@@ -231,7 +294,7 @@ class ClientMachine(Machine):
 
     def disconnected(self, peer: Peer, now: float) -> None:
         if peer == HEAD:
-            self.commands.append(Exit("the connection to the head was lost", planned=False))
+            self.tether.lost("the connection to the head was lost", now)
         elif route := self.routes.get(str(peer)):
             self._hang_up(route, started=True)
             route.doom_at = min(route.doom_at, now + POST_MORTEM_S)
@@ -388,6 +451,8 @@ class ClientMachine(Machine):
 
     def decide(self, now: float) -> None:
         demand = self.demand
+        if now >= self.tether.wake_at:
+            self._mind_head(now)
         if now >= self._timer_at:
             self._run_timers(now)
         while self._stirred:
@@ -408,8 +473,23 @@ class ClientMachine(Machine):
         if now >= demand.lend_at:
             demand.tell_node(self._home in self.routes and self.routes[self._home].connected, now)
         while self._after_demand:
-            self.send(HEAD, self._after_demand.pop())
-        self.wake_at = min(demand.due_at, demand.lend_at, self._timer_at)
+            self.ask(self._after_demand.pop())
+        self.wake_at = min(demand.due_at, demand.lend_at, self._timer_at, self.tether.wake_at)
+
+    def _mind_head(self, now: float) -> None:
+        tether = self.tether
+        tether.decide(now)
+        if tether.connected and tether.wake_at < NEVER:
+            self.send(HEAD, m.Heard(now))
+        elif (
+            now > tether.lost_at + WARN_AFTER_HEADLESS_S
+            and self._warned_at == NEVER
+            and not self._home
+        ):
+            self._warned_at = now
+            self.commands.append(
+                Warn("the head is out of touch; running calls go on, and new ones may wait")
+            )
 
     def _run_timers(self, now: float) -> None:
         self._timer_at = NEVER
@@ -418,7 +498,7 @@ class ClientMachine(Machine):
                 self._fail_doomed(route, "its connection closed")
             if now >= route.dial_at:
                 route.dial_at = NEVER
-                self.commands.append(Dial(route.id, route.address))
+                self.commands.append(Dial(route.id, route.address, route.token))
             self._timer_at = min(self._timer_at, route.doom_at, route.dial_at)
         for queue in self.demand.active.values():
             if queue.unfit is not None:

@@ -28,7 +28,9 @@ class NestedSession(Session):
         self._made: list[Any] = []  # Futures and maps that may be unfinished.
         self._prune_above = 0
         self._pruning = threading.Lock()
-        super().__init__(habitat.head, habitat.token, habitat.max_payload, habitat=habitat)
+        super().__init__(
+            habitat.head, habitat.seat.token, habitat.max_payload, True, habitat, habitat.upload
+        )
         habitat.settle, habitat.busy = self._settle, self._busy
 
     def localise(self, terms: Terms) -> Terms:

@@ -30,11 +30,12 @@ from ebbtide.client.shell import ClientShell
 from ebbtide.client.tasks import Task
 from ebbtide.client.values import Input, Values
 from ebbtide.model import messages as m
-from ebbtide.model.errors import ClusterUnavailable, EbbtideError
+from ebbtide.model.credentials import Token, user_of
+from ebbtide.model.errors import AuthError, ClusterUnavailable, EbbtideError
 from ebbtide.model.habitat import Habitat
 from ebbtide.model.machine import HEAD, Exit
 from ebbtide.model.options import DEFAULT_MAX_PAYLOAD, Terms
-from ebbtide.wire import handshake
+from ebbtide.wire import addresses, handshake
 
 Action = Callable[[], object]
 
@@ -50,18 +51,22 @@ class Session:
         max_payload: int = DEFAULT_MAX_PAYLOAD,
         pickles: bool = True,
         habitat: Habitat | None = None,
+        upload: str | None = None,
     ) -> None:
         self.address = address
+        self._upload = upload
         self.values = Values(self, max_payload, self._forget)
         self.when_closed: list[Action] = []
         self._max_payload = max_payload
         self._cwd, self._path = os.getcwdb(), list(sys.path)
-        name = f"client-{os.urandom(6).hex()}"
-        if habitat is None:
+        if habitat is None or habitat.terms is None:
+            name = f"{user_of(Token.parse(token).id)}@{os.urandom(6).hex()}"
             self._machine = ClientMachine(name, self.environment())
         else:
-            home, name = m.Route(habitat.node, habitat.node_address), f"{habitat.root}/{name}"
+            name = f"{habitat.root}/{os.urandom(6).hex()}"
+            home = m.Route(habitat.node, habitat.node_address, habitat.seat.node_token)
             self._machine = ClientMachine(name, self.environment(), home, habitat.worker)
+            self._machine.tether.begin_apart(habitat.terms, ClientShell.now())
         self.id = name
         self.ids = self._machine.ids
         self._tasks: deque[Task] = deque()
@@ -85,7 +90,7 @@ class Session:
 
     def environment(self) -> m.Environment:
         path = [os.fsencode(os.path.abspath(entry)) for entry in list(sys.path)]
-        return m.Environment(self._cwd, path, self._max_payload)
+        return m.Environment(self._cwd, path, self._max_payload, self._upload)
 
     # Any thread
 
@@ -188,10 +193,13 @@ class Session:
     def call_back(self, callback: Callable[[Any], object], future: Any) -> Hook:
         return self._callbacks.hook(callback, future)
 
-    def tell(self, message: m.Message) -> None:
-        self.post(partial(self._machine.send, HEAD, message))
+    def tell(self, question: Callable[..., m.Question], *fields: Any) -> None:
+        """Give an order whose answer is of no interest, even if the client has closed."""
+        self.post(partial(self._ask, question(next(self.ids), *fields), Future(self), None))
 
-    def follow(self, group: GroupView) -> GroupView:
+    def follow(self, group: GroupView, known_to_head: bool) -> GroupView:
+        if known_to_head:
+            self.post(partial(self._machine.follow, group.news.resident))
         return self._shell.groups.setdefault(group.news.resident, group)
 
     def quiet(self, group: str | None = None) -> Future[None]:
@@ -249,17 +257,26 @@ class Session:
 
     async def _serve(self, token: str, pickles: bool) -> None:
         self._loop = asyncio.get_running_loop()
-        head = await handshake.dial(self.address, token, pickles=pickles)
-        shell = self._shell = ClientShell(self._machine, self.values, self.address, token)
+        heads = addresses.several(self.address)
+        head = (
+            await handshake.dial_any(heads, token, pickles)
+            if self._machine.tether.connected
+            else None
+        )
+        shell = self._shell = ClientShell(self._machine, self.values, heads, token, pickles)
         shell.stop_on_errors()
-        shell.attach(head, HEAD)
+        if head is not None:
+            shell.attach(head, HEAD)
         shell.step()
         _live.add(self)
         self._started.set_result(None)
         ending = await shell.exited
         if not ending.planned:
             reason = f"the cluster at {self.address} cannot be used: {ending.reason}"
-            self._failure = self._refusal = partial(ClusterUnavailable, reason)
+            kind = AuthError if "token" in ending.reason else ClusterUnavailable
+            self._failure = self._refusal = partial(kind, reason)
+        elif link := shell.links.get(HEAD):
+            link.send(m.Bye())
         await shell.close()
         self._ended, self._awake = True, False
         self._abandon([*self._take_mail(), *self._unsettled()])
@@ -355,7 +372,7 @@ class Session:
             future.fail(self._ending())
         else:
             self._shell.questions[question.id] = future, kind
-            self._machine.send(HEAD, question)
+            self._machine.ask(question)
 
     def _why(self, future: Future[Any], answer: Future[str | None]) -> None:
         task, question, reason = future.task, next(self.ids), None

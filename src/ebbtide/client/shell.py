@@ -4,6 +4,7 @@ import contextlib
 import logging
 import mmap
 import os
+import socket
 import sys
 import warnings
 import weakref
@@ -20,29 +21,37 @@ from ebbtide.client.tasks import Dial, Fail, Release, Requeued, Settle, Submit, 
 from ebbtide.client.values import Values
 from ebbtide.model import errors
 from ebbtide.model import messages as m
-from ebbtide.model.errors import EbbtideError, SchedulingWarning
+from ebbtide.model.errors import ClusterUnavailable, EbbtideError, SchedulingWarning
 from ebbtide.model.machine import Close, Peer
+from ebbtide.model.shape import root_of
 from ebbtide.wire import addresses, handshake
 from ebbtide.wire.link import Link
 from ebbtide.wire.packing import pieces, unpack
+from ebbtide.wire.redial import Redialer
 from ebbtide.wire.regions import MIN_REGION_BYTES
 from ebbtide.wire.shell import Shell
 
 log = logging.getLogger(__name__)
 
+# Set it to send everything through the head, without first trying each node.
+RELAY_VARIABLE = "EBBTIDE_RELAY"
+DIRECT_S = 3.0
+DIRECT_AFTER_RELAY_S = 0.5  # If one node could not be reached, the next probably cannot either.
 POLL_S = 0.00025
 _SKIP_AFTER_MISS = 16  # So that polling costs next to nothing where replies come later.
 _MAP_ABOVE_BYTES = 4 * 1024 * 1024  # A mapping needs no clearing first, unlike a bytearray.
 
 
 class ClientShell(Shell[ClientMachine]):
-    def __init__(self, machine: ClientMachine, values: Values, address: str, token: str) -> None:
+    def __init__(
+        self, machine: ClientMachine, values: Values, heads: list[str], token: str, pickles: bool
+    ) -> None:
         super().__init__(machine)
         self.questions: dict[int, tuple[Future[Any], Any]] = {}
         self.groups: weakref.WeakValueDictionary[str, GroupView] = weakref.WeakValueDictionary()
         self._values = values
-        self._address = address
-        self._token = token
+        self.redialer = Redialer(self, heads, token, pickles)
+        self._direct_s = DIRECT_S
         self._polls_to_skip = 0
         self._arriving: dict[Peer, dict[int, bytearray | mmap.mmap]] = {}
         self.effects |= {
@@ -148,16 +157,34 @@ class ClientShell(Shell[ClientMachine]):
                 handle.settle(FINISHED, value, None)
 
     async def _dial(self, command: Dial) -> None:
-        node, started = command.node, self.now()
-        address = addresses.reachable(command.address, via=self._address)
         try:
-            sock = await handshake.dial(address, self._token)
+            sock, round_trip_s = await self._reach(command)
         except EbbtideError as error:
-            self.machine.dial_failed(node, str(error), self.now())
+            self.machine.dial_failed(command.node, str(error), self.now())
         else:
-            self.attach(sock, node)
-            self.machine.connected(node, (self.now() - started) / 2, self.now())
+            self.attach(sock, command.node)
+            self.machine.connected(command.node, round_trip_s, self.now())
         self.step()
+
+    async def _reach(self, node: Dial) -> tuple[socket.socket, float]:
+        """Directly if that works, and otherwise through the head."""
+        head, started = self.redialer.addresses[0], self.now()
+        failure: EbbtideError = ClusterUnavailable("it cannot be reached")
+        if RELAY_VARIABLE not in os.environ:
+            try:
+                address, patience = addresses.reachable(node.address, via=head), self._direct_s
+                sock = await handshake.dial(address, node.token, timeout_s=patience)
+                return sock, (self.now() - started) / 3
+            except EbbtideError as error:
+                failure, started = error, self.now()
+        try:
+            errand = f"{node.node} {root_of(self.machine.id)}"
+            sock = await handshake.dial(head, self.redialer.token, errand=errand)
+        except EbbtideError:
+            self._direct_s = DIRECT_S
+            raise ClusterUnavailable(f"{failure}, and the head could not relay to it") from None
+        self._direct_s = DIRECT_AFTER_RELAY_S
+        return sock, (self.now() - started) / 3
 
 
 def _allocate(size: int) -> bytearray | mmap.mmap:

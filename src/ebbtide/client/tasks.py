@@ -129,6 +129,7 @@ class Route(Struct, eq=False):
 
     id: str
     address: str
+    token: str
     connected: bool = False
     leaving: bool = False
     round_trip_s: float = 0.0
@@ -146,6 +147,7 @@ class Dial(Command):
 
     node: str
     address: str
+    token: str
 
 
 class Transfer(Command):

@@ -6,10 +6,11 @@ restored, and becomes home only when that has worked, so a failed move changes n
 
 from collections import Counter
 
-from ebbtide.head.membership import Membership
+from ebbtide.head.membership import PROBE_EVERY_S, Membership
 from ebbtide.head.owners import Owners
 from ebbtide.head.residents import Resident, Residents
 from ebbtide.model import messages as m
+from ebbtide.model.credentials import Principal
 from ebbtide.model.errors import NotFound, Refused
 from ebbtide.model.machine import NEVER
 from ebbtide.model.options import Traits
@@ -21,7 +22,6 @@ from ebbtide.scheduling.scheduler import Scheduler
 # Nodes that may be lost under an actor that has not started yet, before that counts as its death.
 FREE_FALSE_STARTS = 3
 MOVE_AGAIN_S = 0.25
-PROBE_EVERY_S = 0.25
 
 
 class Actor(Resident, kw_only=True):
@@ -30,6 +30,7 @@ class Actor(Resident, kw_only=True):
     traits: Traits
     lineage: tuple[int, ...]
     recipe: m.Recipe | None  # Dropped once no restart could need it.
+    upload: str | None
     incarnation: int = 0
     cause: str | None = None  # What ended the last incarnation.
     home: Lease | None = None
@@ -48,11 +49,10 @@ class Actor(Resident, kw_only=True):
 class Actors(Residents[Actor]):
     def __init__(self, scheduler: Scheduler, membership: Membership, owners: Owners) -> None:
         super().__init__(scheduler, membership, owners)
-        self._names: dict[str, Actor] = {}
+        self._names: dict[tuple[str, str | None], Actor] = {}  # By user and name.
         self._fenced: dict[str, Actor] = {}
         self._fixed: Counter[str] = Counter()  # Actors that cannot move, by node.
         self._moving: set[str] = set()
-        self._probe_at = 0.0
 
     @property
     def holds(self) -> Holds:
@@ -64,28 +64,42 @@ class Actors(Residents[Actor]):
     # Clients
 
     def create(self, creator: str, order: m.CreateActor, fit_timeout_s: float, now: float) -> None:
-        traits = order.traits
-        if traits.name in self._names:
+        traits, principal = order.traits, self.owners[creator].principal
+        if not self.is_new(order.actor.id, creator):
+            return
+        if (principal.user, traits.name) in self._names:
             raise Refused(f"an actor named {traits.name!r} already exists")
         actor = Actor(
             id=order.actor.id,
             root=order.actor.id if traits.detached else root_of(creator),
+            principal=principal,
             fit_timeout_s=fit_timeout_s,
             info=order.actor,
             shape=order.shape,
             traits=traits,
             lineage=order.lineage,
             recipe=order.recipe,
+            upload=order.recipe.environment.upload,
         )
-        if self.add(actor, creator, now):
-            if traits.name is not None:
-                self._names[traits.name] = actor
-            self._seek(actor, now)
+        self.add(actor)
+        self.follow(actor, creator)
+        self._seek(actor, now)
 
-    def named(self, name: str) -> Actor:
-        if name not in self._names:
+    def add(self, actor: Actor) -> None:
+        super().add(actor)
+        if actor.traits.name is not None:
+            self._names[actor.principal.user, actor.traits.name] = actor
+
+    def named(self, name: str, principal: Principal) -> Actor:
+        """Each user has names of their own. An admin also finds another's, if it is unique."""
+        if (principal.user, name) in self._names:
+            return self._names[principal.user, name]
+        others = [
+            a for key, a in self._names.items() if key[1] == name and principal.role == "admin"
+        ]
+        if len(others) != 1:
             raise NotFound(f"there is no actor named {name!r}")
-        return self._names[name]
+        return others[0]
 
     def finish(self, actor: Actor, why: str, now: float) -> None:
         self.end(actor, f"{actor.title} has ended: {why}", now)
@@ -105,15 +119,17 @@ class Actors(Residents[Actor]):
 
     def granted(self, actor: Actor, leases: list[Lease], now: float) -> None:
         [actor.next] = leases
-        self.by_lease[actor.next.id] = actor
-        self.owners.roots[actor.root].add(actor.next.node)
-        if not actor.traits.movable:
-            self._fixed[actor.next.node] += 1
+        self.hold(actor, actor.next)
         if actor.home is not None:
             self.membership.tell(actor.home.node, m.PackActor(actor.home.id, actor.next.id))
         else:
             assert actor.recipe is not None
             self._start(actor, actor.next, actor.recipe)
+
+    def hold(self, actor: Actor, lease: Lease) -> None:
+        super().hold(actor, lease)
+        if not actor.traits.movable:
+            self._fixed[lease.node] += 1
 
     def _start(self, actor: Actor, lease: Lease, recipe: m.Recipe) -> None:
         if lease.node in self.membership.sessions:
@@ -145,7 +161,8 @@ class Actors(Residents[Actor]):
         lease = actor.next if actor.next and actor.next.id == message.lease else actor.home
         assert lease is not None
         if isinstance(message, m.ActorStarted):
-            self._started(actor)
+            if lease is actor.next:
+                self._started(actor)
         elif isinstance(message, m.ActorDied):
             self._died(actor, lease, message.reason, now, final=message.final)
         elif actor.next is None or message.move != actor.next.id:
@@ -226,8 +243,33 @@ class Actors(Residents[Actor]):
     def dismantle(self, actor: Actor, reason: str) -> None:
         self._vacate(actor, reason)
         self._fenced.pop(actor.id, None)
-        if self._names.get(actor.traits.name or "") is actor:
-            del self._names[actor.traits.name or ""]
+        self._names.pop((actor.principal.user, actor.traits.name), None)
+
+    def resynchronise(self, node: str, holdings: m.Holdings, now: float) -> None:
+        """Orders to this node, and its replies, may have been lost."""
+        started, unstarted = set(holdings.started), set(holdings.unstarted)
+        for lease in list(self.scheduler.ledger.on_node[node].values()):
+            if (actor := self.by_lease.get(lease.id)) is None:
+                continue
+            if lease == actor.next and lease.id in started:
+                self._started(actor)
+            elif actor.home is not None and actor.next is not None:
+                self._stay(actor, "a connection broke during its move", now, now)
+            elif actor.home is not None:
+                self.membership.tell(node, m.ResumeActor(lease.id))
+            elif lease.id in unstarted and actor.packed:
+                self._died(actor, lease, "its state was lost while it moved", now)
+            elif lease.id in unstarted and actor.recipe is not None:
+                self._start(actor, lease, actor.recipe)
+
+    def restored(self, actor: Actor, now: float) -> None:
+        """Carry on from what the store had."""
+        if lease := actor.home or actor.next:
+            self.hold(actor, lease)
+            if lease.id not in self.scheduler.ledger.leases:  # Its bundle was on the way out.
+                self.vacated(actor, lease, now)
+        else:
+            self._fenced[actor.id] = actor
 
     # Decisions
 
@@ -242,13 +284,8 @@ class Actors(Residents[Actor]):
             del self._fenced[actor.id]
             actor.fence = None
             self._seek(actor, now)
-        if self._fenced and now >= self._probe_at:
-            self._probe_at = now + PROBE_EVERY_S
-            for node in dict.fromkeys(
-                actor.fence for actor in self._fenced.values() if actor.fence
-            ):
-                self.membership.probe(node)
-        self.wake_at = self._probe_at if self._fenced else NEVER
+        self.membership.probe((a.fence for a in self._fenced.values() if a.fence), now)
+        self.wake_at = now + PROBE_EVERY_S if self._fenced else NEVER
         self._moving = set()
         for node in self.membership.draining:
             for lease in self.scheduler.ledger.on_node[node].values():

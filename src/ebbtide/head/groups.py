@@ -24,6 +24,7 @@ UNTANGLE_EVERY_S = 0.25
 
 
 class Group(Resident, kw_only=True):
+    serial: int  # The order of their creation.
     strategy: Strategy
     shapes: list[Shape]
     target: list[Shape] | None = None  # What a resize is heading for.
@@ -57,6 +58,7 @@ class Groups(Residents[Group]):
         self._broken: dict[str, Group] = {}
         self._leaving: dict[int, Lease] = {}  # Bundles that end when they are empty.
         self._untangle_at = 0.0
+        self._count = 0
 
     def _account(self, lease: Lease) -> Account:
         return self.scheduler.ledger.bundles[lease.id]
@@ -64,17 +66,44 @@ class Groups(Residents[Group]):
     # Clients
 
     def create(self, creator: str, order: m.CreateGroup, fit_timeout_s: float, now: float) -> None:
-        root = order.group if order.detached else root_of(creator)
-        group = Group(
-            id=order.group,
-            root=root,
-            fit_timeout_s=fit_timeout_s,
-            strategy=order.strategy,
-            shapes=order.bundles,
-        )
-        self.scheduler.set_group(group.id, group.shapes, [])
-        if self.add(group, creator, now):
-            self._unsettled[group.id] = group
+        if self.is_new(order.group, creator):
+            group = Group(
+                id=order.group,
+                root=order.group if order.detached else root_of(creator),
+                principal=self.owners[creator].principal,
+                fit_timeout_s=fit_timeout_s,
+                serial=self._count,
+                strategy=order.strategy,
+                shapes=order.bundles,
+            )
+            self.add(group)
+            self.follow(group, creator)
+
+    def add(self, group: Group) -> None:
+        super().add(group)
+        self._count = group.serial + 1
+        self._changed(group)
+
+    def leaving(self, group: Group) -> list[Lease]:
+        return [lease for lease in self._leaving.values() if self.by_lease[lease.id] is group]
+
+    def restored(self, group: Group, leaving: list[Lease]) -> None:
+        """Carry on from what the store had."""
+        for lease in (*group.bundles.values(), *leaving):
+            self.hold(group, lease)
+        for lease in leaving:
+            self._leave(lease)
+
+    def resized_by_node(self, lease: Lease, now: float) -> None:
+        """A change of size never reached the node, so it has to be made again."""
+        if (group := self.by_lease.get(lease.id)) is None:
+            return
+        for index, held in group.bundles.items():
+            if held.id == lease.id:
+                group.bundles[index], group.target = lease, group.target or list(group.shapes)
+                group.shapes[index] = _common(lease.shape, group.shapes[index])
+        self._call_off(group, now)
+        self._changed(group)
 
     def resize(self, group: Group, sizes: list[Shape], now: float) -> None:
         shapes = [structs.replace(group.shapes[0], needs=size.needs) for size in sizes]
@@ -103,7 +132,8 @@ class Groups(Residents[Group]):
 
     def granted(self, group: Group, leases: list[Lease], now: float) -> None:
         group.pending = leases
-        self.by_lease |= dict.fromkeys((lease.id for lease in leases), group)
+        for lease in leases:
+            self.hold(group, lease)
         self._unsettled[group.id] = group
 
     def vacated(self, group: Group, lease: Lease, now: float) -> None:
@@ -128,8 +158,7 @@ class Groups(Residents[Group]):
         group.refusal = None  # It is said once.
 
     def dismantle(self, group: Group, reason: str) -> None:
-        leaving = [lease for lease in self._leaving.values() if self.by_lease[lease.id] is group]
-        for lease in (*group.bundles.values(), *group.pending, *leaving):
+        for lease in (*group.bundles.values(), *group.pending, *self.leaving(group)):
             self._leaving.pop(lease.id, None)
             self.release(lease, reason)
         self._unsettled.pop(group.id, None)
@@ -179,7 +208,9 @@ class Groups(Residents[Group]):
             self._changed(group)
 
     def _retire(self, group: Group, index: int) -> None:
-        lease = group.bundles.pop(index)
+        self._leave(group.bundles.pop(index))
+
+    def _leave(self, lease: Lease) -> None:
         self._leaving[lease.id] = lease
         self.scheduler.set_open(self._account(lease), False)
 
@@ -292,11 +323,12 @@ class Groups(Residents[Group]):
         self, group: Group, index: int, shape: Shape, cards: Needs, absorbs: int | None
     ) -> None:
         lease = group.bundles[index] = self.scheduler.amend(group.bundles[index].id, shape, cards)
+        self.changed.add(group.id)
         self.membership.tell(lease.node, m.Amend(lease.id, shape, cards, absorbs))
 
     def _untangle(self, now: float) -> None:
         """If broken groups block one another, the youngest gives everything back and requeues."""
-        broken = [group for group in self.all.values() if group.id in self._broken]
+        broken = sorted(self._broken.values(), key=lambda group: group.serial)
         for age, group in enumerate(broken[:-1]):
             request, younger = group.request, broken[age + 1 :]
             if request is None or autoscaler.may_supply(self._fleet, request):

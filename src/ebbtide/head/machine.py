@@ -1,112 +1,134 @@
 """The head's state machine: who is connected, what they ask for, and one pass that decides."""
 
+import itertools
 from typing import Any
 
+from ebbtide.head import records
 from ebbtide.head.actors import Actors
+from ebbtide.head.desk import QUERIES, Desk
 from ebbtide.head.groups import Groups
+from ebbtide.head.keyring import Keyring
 from ebbtide.head.membership import Departure, Membership, Session
 from ebbtide.head.owners import Owner, Owners
-from ebbtide.head.reports import Reports
+from ebbtide.head.recovery import Recovery
 from ebbtide.head.residents import Residents
 from ebbtide.head.settings import HeadSettings
+from ebbtide.head.uploads import Uploads
 from ebbtide.model import messages as m
-from ebbtide.model.errors import NotFound, Refused
-from ebbtide.model.machine import NEVER, Machine, Peer, ProtocolError
-from ebbtide.model.nodes import NodeState, check_limits
+from ebbtide.model.credentials import Principal
+from ebbtide.model.machine import NEVER, Close, Machine, Peer, ProtocolError
+from ebbtide.model.nodes import NodeState
 from ebbtide.model.shape import root_of
 from ebbtide.scaling import autoscaler
-from ebbtide.scaling.fleet import Fleet, Member, Pool
+from ebbtide.scaling.fleet import Fleet, Pool
 from ebbtide.scheduling import deadlock
 from ebbtide.scheduling.request import Request
 from ebbtide.scheduling.scheduler import Scheduler
 
-# A client restates its demand at this interval. One that is stuck stops, and after a few missed
-# beats its demand is set aside, so that it holds up nobody. Its running calls go on.
-DEMAND_BEAT_S = 0.5
-DEMAND_EXPIRES_S = 4 * DEMAND_BEAT_S
+# A client that is stuck stops restating its demand, which is then set aside so that it holds up
+# nobody. Its running calls go on.
+DEMAND_EXPIRES_S = 4 * m.DEMAND_BEAT_S
 # Work that has held nothing for this long is checked for whether it ever can.
 STUCK_AFTER_S = 1.0
 CONTENTION_EVERY_S = 0.25
-
-_LATER = object()  # In place of an answer that is not known yet.
+_LEASE_BITS = 40  # Each epoch has its own range of lease ids.
 
 
 class HeadMachine(Machine):
-    def __init__(self, cluster_id: str, settings: HeadSettings, now: float) -> None:
+    def __init__(
+        self, state: records.State, epoch: int, settings: HeadSettings, pin: str, now: float
+    ) -> None:
         super().__init__()
+        cluster = state.cluster[""]
         self._settings = settings
-        self.scheduler = Scheduler()
-        self.fleet = Fleet(cluster_id, now)
+        self.scheduler = Scheduler(itertools.count((epoch << _LEASE_BITS) + 1))
+        self.fleet = Fleet(cluster.id, now)
+        self.keyring = Keyring(cluster.secret, pin, state.token)
+        self.uploads = Uploads(state.upload)
         self.membership = Membership(self.fleet, self.scheduler, settings, self.commands)
-        self.owners = Owners(self.fleet, self.commands)
+        self.membership.epoch = epoch
+        self.owners = Owners(self.fleet, self.keyring, self.commands)
         self.actors = Actors(self.scheduler, self.membership, self.owners)
         self.groups = Groups(self.actors, self.fleet)
-        self.reports = Reports(self.fleet, self.actors, self.groups)
+        parts = self.fleet, self.actors, self.groups, self.keyring, self.uploads
+        self.desk = Desk(settings, *parts, self._revoke)
+        self._recovery = Recovery(cluster, *parts)
         self._residents: tuple[Residents[Any], ...] = (self.actors, self.groups)
+        self._principals: dict[Peer, Principal] = {}
         self._peers: dict[Peer, Owner | Session | Pool] = {}
         self._demand_expires: dict[str, float] = {}  # Soonest first.
         self._queries: list[tuple[Owner, m.Question]] = []
-        self._awaiting_minimum: list[tuple[str, int]] = []
         self._stuck_check_at = self._contention_at = 0.0
+        self._recovery.restore(state, settings, now)
 
-    # Events
+    # Connections
+
+    def authenticate(self, token_id: str) -> tuple[bytes, Principal] | None:
+        return self.keyring.authenticate(token_id)
+
+    def admitted(self, peer: Peer, principal: Principal) -> None:
+        self._principals[peer] = principal
+        if not self.keyring.honours(principal):  # It was revoked during the handshake.
+            self._turn_away(peer, "its token has been revoked")
+
+    def relay_to(self, node: str, root: str, principal: Principal) -> m.Route | None:
+        """How to reach a node for a client that cannot, if that client may."""
+        member = self.fleet.members.get(node)
+        if member is None or member.info is None or not _may_act_as(principal, root):
+            return None
+        return m.Route(
+            node, member.info.address, self.keyring.pass_to(node, member.info.pin, principal, root)
+        )
 
     def receive(self, peer: Peer, messages: list[Any], now: float) -> None:
         for message in messages:
-            party = self._peers.get(peer)
+            party, principal = self._peers.get(peer), self._principals.get(peer)
+            if principal is None:
+                return
             if isinstance(party, Owner):
                 self._from_client(party, message, now)
             elif isinstance(party, Session):
                 self._from_node(party, message, now)
-            elif isinstance(message, m.Offer):
+            elif isinstance(message, m.Offer) and principal.role == "admin":
                 self._peers[peer] = self.membership.offer(peer, message, now)
-            elif party is None and isinstance(message, m.Hello):
-                self._greet(peer, message.client)
-            elif party is None and isinstance(message, m.Join):
-                if (joined := self.membership.join(peer, message.node, now)) is None:
-                    return
-                self._peers[peer] = joined
-            else:
+            elif party is not None or not isinstance(message, m.Hello | m.Join):
                 raise ProtocolError(f"unexpected {type(message).__name__}")
+            elif message.epoch > self.membership.epoch:
+                self._outranked(peer)
+            elif isinstance(message, m.Hello):
+                self._greet(peer, principal, message, now)
+            else:
+                self._join(peer, principal, message, now)
             self._settle_vacated(now)
 
-    def _greet(self, peer: Peer, client: str) -> None:
-        if client in self.owners:
-            raise ProtocolError(f"{client} is already connected")
-        self._peers[peer] = self.owners[client] = Owner(client, peer)
-        if client == root_of(client):
-            self.owners.roots[client] = set()
-        self.send(peer, m.Welcome(client, DEMAND_BEAT_S, self._settings.fit_timeout))
+    def _outranked(self, peer: Peer) -> None:
+        """The peer has met a later head. It will find that one; the store says when to stop."""
+        self.commands.append(Close(peer))
+        del self._principals[peer]
 
-    def _from_node(self, session: Session, message: m.Message, now: float) -> None:
-        if session.member.id not in self.membership.sessions:
-            return
-        if isinstance(message, m.Heartbeat):
-            self.membership.heartbeat(session, message, now)
-        elif isinstance(message, m.ActorStarted | m.ActorDied | m.ActorPacked):
-            self.actors.hear(message, now)
-        else:
-            raise ProtocolError(f"unexpected {type(message).__name__}")
+    def _turn_away(self, peer: Peer, reason: str) -> None:
+        self.send(peer, m.Dismiss(reason))
+        self.commands.append(Close(peer))
+        self._principals.pop(peer, None)
 
-    def _from_client(self, owner: Owner, message: m.Message, now: float) -> None:
-        if isinstance(message, m.Demand):
-            self._set_demand(owner.id, message.wants, now)
-        elif isinstance(message, m.Watch):
-            self._kind_of(message.resident).watch(message.resident, owner.id)
-        elif isinstance(message, m.RemoveGroup):
-            if group := self.groups.all.get(message.group):
-                self.groups.end(group, f"{group.id} has been removed", now)
-        elif isinstance(message, m.GetStatus | m.WhyShape | m.WhyNode | m.WhyResident):
-            self._queries.append((owner, message))  # Answered after the next pass.
-        elif isinstance(message, m.Question):
-            self._answer(owner, message, now)
-        else:
-            raise ProtocolError(f"unexpected {type(message).__name__}")
+    def _welcome(self, name: str) -> m.Welcome:
+        settings = self._settings
+        return m.Welcome(
+            id=name,
+            cluster=self.fleet.cluster_id,
+            epoch=self.membership.epoch,
+            durable=settings.durable,
+            heartbeat_s=settings.heartbeat_s,
+            silence_s=settings.silence_s,
+            fit_timeout_s=settings.fit_timeout,
+            orphan_timeout_s=settings.orphan_timeout,
+        )
 
     def disconnected(self, peer: Peer, now: float) -> None:
+        self._principals.pop(peer, None)
         match self._peers.pop(peer, None):
             case Owner() as owner:
-                self._owner_gone(owner, now)
+                self._owner_left(owner, self._settings.client_timeout * self._settings.durable, now)
             case Session() as session if session.member.id in self.membership.sessions:
                 self.membership.lost(session, now)
             case Pool() as pool:
@@ -114,34 +136,156 @@ class HeadMachine(Machine):
         self._settle_vacated(now)
 
     def refused(self, node: str, reason: str, now: float) -> None:
-        """A peer that holds the token was turned away at the handshake."""
+        """A peer that holds a token was turned away at the handshake."""
         self.membership.refused(node, reason, now)
 
-    def found_dead(self, node: str) -> None:
+    def found_dead(self, node: str, now: float) -> None:
         """A probe was refused, so the node's process has ended."""
-        self.membership.unfenced.pop(node, None)
+        self.membership.found_dead(node, now)
+        self._settle_vacated(now)
 
-    def _owner_gone(self, owner: Owner, now: float) -> None:
+    def _revoke(self, token: str, now: float) -> None:
+        for peer, principal in list(self._principals.items()):
+            if principal.token == token and not isinstance(self._peers.get(peer), Session):
+                self._turn_away(peer, "its token has been revoked")
+                if isinstance(owner := self._peers.pop(peer, None), Owner):
+                    self._owner_left(owner, 0.0, now)
+        for residents in self._residents:
+            residents.token_revoked(token, now)
+        for session in list(self.membership.sessions.values()):
+            if session.member.token == token:
+                self.membership.give_up(session, "its token has been revoked", now)
+            else:
+                self.membership.tell(session.member.id, m.Revoked(self.keyring.revoked()))
+
+    def retire(self, now: float) -> bool:
+        """Before a planned stop: let idle launched nodes go. True once they have."""
+        for pool in self.fleet.pools.values():
+            pool.minimum, pool.retry_at = 0, NEVER
+            for member in pool.having(NodeState.BOOTING, NodeState.READY):
+                if not self.scheduler.ledger.on_node.get(member.id):
+                    self.membership.drain(member, None, "the head is stopping", now)
+        leaving = (n for pool in self.fleet.pools.values() for n in pool.members)
+        return all(self.scheduler.ledger.on_node.get(node) for node in leaving)
+
+    # Nodes
+
+    def _join(self, peer: Peer, principal: Principal, join: m.Join, now: float) -> None:
+        if principal.role not in ("node", "admin") or (principal.token and principal.scope):
+            return self._turn_away(
+                peer, f"a node needs a node token, and this one is {principal.role}"
+            )
+        if (session := self.membership.join(peer, principal, join, now)) is None:
+            return None
+        self._peers[peer], node = session, session.member.id
+        welcome = self._welcome(node)
+        welcome.token, welcome.key = self.keyring.for_node(node), self.keyring.node_key(node)
+        self.send(peer, welcome)
+        self.send(peer, m.Revoked(self.keyring.revoked()))
+        holdings = join.holdings or m.Holdings(0, [], [], [], [])
+        self._recovery.release_unreported(session, holdings, now)
+        self._settle_vacated(now)
+        return self._recovery.adopt_reported(session, holdings, now)
+
+    def _from_node(self, session: Session, message: m.Message, now: float) -> None:
+        node = session.member.id
+        if isinstance(message, m.Heartbeat):
+            self.membership.heartbeat(session, message, now)
+        elif isinstance(message, m.ActorStarted | m.ActorDied | m.ActorPacked):
+            if message.lease in self.scheduler.ledger.on_node[node]:
+                self.actors.hear(message, now)
+        elif isinstance(message, m.Fetch):
+            self.membership.tell(
+                node, m.Upload(message.digest, self.uploads.archives.get(message.digest))
+            )
+        else:
+            raise ProtocolError(f"unexpected {type(message).__name__}")
+
+    # Clients
+
+    def _greet(self, peer: Peer, principal: Principal, hello: m.Hello, now: float) -> None:
+        name, root = hello.client, root_of(hello.client)
+        if principal.role == "node" or not _may_act_as(principal, root):
+            return self._turn_away(peer, f"a {principal.role} token cannot be used as this client")
+        if old := self.owners.get(name):  # It has given up on a connection that still looks open.
+            self.commands.append(Close(old.peer))
+            self.disconnected(old.peer, now)
+        self._peers[peer] = self.owners[name] = Owner(name, peer, principal, hello.upload)
+        self.owners.away.pop(name, None)
+        if root not in self.owners.roots and root != name:
+            self.owners.away[root] = now + 3 * self._settings.client_timeout, set()
+        self.owners.add_root(root, principal)
+        self.send(peer, self._welcome(name))
+        for node in hello.routes:
+            if node in self.membership.sessions:
+                self.owners.route(name, node)
+            else:
+                self.send(peer, m.NodeGone(node, "it left while the head was out of touch"))
+        return None
+
+    def _from_client(self, owner: Owner, message: m.Message, now: float) -> None:
+        if isinstance(message, m.Demand):
+            self._consider_demand(owner, message.wants, now)
+        elif isinstance(message, m.Heard):
+            self.send(owner.peer, message)
+        elif isinstance(message, m.Watch):
+            self.desk.kind_of(message.resident).watch(message.resident, owner.id)
+        elif isinstance(message, QUERIES):
+            self._queries.append((owner, message))
+        elif isinstance(message, m.Question):
+            self.desk.answer(owner, message, now)
+        elif isinstance(message, m.Bye):
+            self.commands.append(Close(owner.peer))
+            del self._peers[owner.peer], self._principals[owner.peer]
+            self._owner_left(owner, 0.0, now)
+        else:
+            raise ProtocolError(f"unexpected {type(message).__name__}")
+
+    def _consider_demand(self, owner: Owner, wants: list[m.Want], now: float) -> None:
+        refusals = {}
+        for want in wants:
+            if want.shape.kind != "task" or any(amount <= 0 for _, amount in want.shape.needs):
+                raise ProtocolError("a malformed demand")
+            if owner.principal.role == "read-only":
+                refusals[want.shape_id] = f"the token {owner.principal.user!r} is read-only"
+            elif self.groups.belongs_to_another(want.shape.group or "", owner.principal):
+                refusals[want.shape_id] = f"{want.shape.group} belongs to another user"
+        if refusals:
+            self.send(owner.peer, m.Forbidden(refusals))
+        self._set_demand(owner.id, [want for want in wants if want.shape_id not in refusals], now)
+
+    def _owner_left(self, owner: Owner, grace_s: float, now: float) -> None:
         del self.owners[owner.id]
         self._set_demand(owner.id, [], now)
         for name in owner.watching:
-            del self._kind_of(name).all[name].watchers[owner.id]
-        if owner.id in self.owners.roots:
-            self._root_gone(owner.id, now)
-        else:
-            self._tell_nodes(owner.routes, m.OwnerGone(owner.id))
+            del self.desk.kind_of(name).all[name].watchers[owner.id]
+        self.owners.away[owner.id] = now + grace_s, owner.routes
+
+    def _expire_owners(self, now: float) -> float:
+        for name, (until, nodes) in list(self.owners.away.items()):
+            if until <= now:
+                del self.owners.away[name]
+                if name in self.owners.roots:
+                    self._root_gone(name, now)
+                else:
+                    self._tell_nodes(nodes, m.OwnerGone(name))
+        for residents in self._residents:
+            while residents.ended_roots:
+                self._root_gone(residents.ended_roots.pop(), now)
+        return min((until for until, _ in self.owners.away.values()), default=NEVER)
 
     def _root_gone(self, root: str, now: float) -> None:
+        for owner in [owner for name, owner in self.owners.items() if root_of(name) == root]:
+            self._turn_away(owner.peer, "its root client has gone")
+            del self._peers[owner.peer]
+            self._owner_left(owner, 0.0, now)
         for residents in self._residents:
             residents.root_gone(root, now)
-        self._tell_nodes(self.owners.roots.pop(root), m.OwnerGone(root))
+        self._tell_nodes(self.owners.roots.pop(root).nodes, m.OwnerGone(root))
 
     def _tell_nodes(self, nodes: set[str], message: m.Message) -> None:
         for node in sorted(nodes & self.membership.sessions.keys()):
             self.membership.tell(node, message)
-
-    def _kind_of(self, name: str) -> Residents[Any]:
-        return self.groups if name.startswith("group-") else self.actors
 
     def _set_demand(self, owner: str, wants: list[m.Want], now: float) -> None:
         self.scheduler.set_demand(owner, wants, now)
@@ -150,6 +294,10 @@ class HeadMachine(Machine):
             self._demand_expires[owner] = now + DEMAND_EXPIRES_S
 
     def _settle_vacated(self, now: float) -> None:
+        while self.membership.dropped_peers:
+            peer = self.membership.dropped_peers.pop()
+            self._peers.pop(peer, None)
+            self._principals.pop(peer, None)
         vacated, self.scheduler.vacated = self.scheduler.vacated, []
         for lease in vacated:
             residents = self._residents[lease.shape.kind == "bundle"]
@@ -163,9 +311,7 @@ class HeadMachine(Machine):
         self._settle_vacated(now)
         while self._demand_expires and self._next_expiry() <= now:
             self._set_demand(next(iter(self._demand_expires)), [], now)
-        for residents in self._residents:
-            while residents.ended_roots:
-                self._root_gone(residents.ended_roots.pop(), now)
+        away_until = self._expire_owners(now)
         self.groups.decide(now)
         self.actors.decide(now)
         self._find_stuck(now)
@@ -179,8 +325,13 @@ class HeadMachine(Machine):
         self._report_launches()
         queries, self._queries = self._queries, []
         for owner, query in queries:
-            self._answer(owner, query, now)
+            self.desk.answer(owner, query, now)
+        self._settle_vacated(now)
+        if self._settings.durable and (changes := self._recovery.changes(now)):
+            self.commands.insert(0, records.Commit(changes))
+        self._recovery.mark_saved()
         self.wake_at = min(
+            away_until,
             *expiries,
             *(residents.wake_at for residents in self._residents),
             self.scheduler.wake_at,
@@ -193,7 +344,7 @@ class HeadMachine(Machine):
 
     def _place(self, now: float) -> None:
         grants = self.scheduler.place(now)
-        self.membership.propose(grants)
+        self.membership.propose(grants, lambda root: self.owners.roots[root].task_token)
         for request, leases in grants:
             if request.shape.kind == "task":
                 self.owners.route(request.owner, leases[0].node)
@@ -214,7 +365,7 @@ class HeadMachine(Machine):
 
     def _resident_of(self, owner: str) -> tuple[Residents[Any], Any]:
         name = owner.rpartition("/")[2]
-        residents = self._kind_of(name)
+        residents = self.desk.kind_of(name)
         return residents, residents.all.get(name)
 
     def _find_stuck(self, now: float) -> None:
@@ -237,7 +388,7 @@ class HeadMachine(Machine):
             else:
                 wish = request.gang or request.shape
                 if wish not in findings:
-                    findings[wish] = self.reports.blockers(request)
+                    findings[wish] = self.desk.reports.blockers(request)
                     if findings[wish] and not request.warning:
                         self._warn(request, f"{request} cannot be placed: {findings[wish]}")
                 request.warning = findings[wish]
@@ -262,7 +413,6 @@ class HeadMachine(Machine):
         scheduler.verdicts_changed.clear()
 
     def _announce(self, gone: Departure) -> None:
-        self._peers.pop(gone.peer, None)
         self.owners.node_gone(gone.node, gone.reason)
         for owner in self.owners.values():
             for question in owner.drains.pop(gone.node, ()):
@@ -275,9 +425,9 @@ class HeadMachine(Machine):
             for request in {r.owner: r for r in self.scheduler.waiting.values()}.values():
                 self._warn(request, failure)
         self.membership.failed_launches.clear()
-        if self._awaiting_minimum and (failure or self._has_minimum()):
-            while self._awaiting_minimum:
-                owner, question = self._awaiting_minimum.pop()
+        if self.desk.awaiting_minimum and (failure or self._has_minimum()):
+            while self.desk.awaiting_minimum:
+                owner, question = self.desk.awaiting_minimum.pop()
                 self.owners.tell(
                     owner, m.Answer(question, error=failure, error_type="EbbtideError")
                 )
@@ -286,66 +436,10 @@ class HeadMachine(Machine):
         pools = self.fleet.pools.values()
         return bool(pools) and all(len(p.having(NodeState.READY)) >= p.minimum for p in pools)
 
-    # Questions
 
-    def _answer(self, owner: Owner, question: m.Question, now: float) -> None:
-        try:
-            value = self._consider(owner, question, now)
-        except Refused as error:
-            self.owners.tell(
-                owner.id, m.Answer(question.id, None, str(error), type(error).__name__)
-            )
-        else:
-            if value is not _LATER:
-                self.owners.tell(owner.id, m.Answer(question.id, value))
-
-    def _consider(self, owner: Owner, question: m.Question, now: float) -> object:
-        match question:
-            case m.CreateGroup():
-                self.groups.create(owner.id, question, self._patience(question.fit_timeout_s), now)
-            case m.CreateActor():
-                self.actors.create(owner.id, question, self._patience(question.fit_timeout_s), now)
-            case m.KillActor(_, name) if name in self.actors.all:
-                self.actors.finish(self.actors.all[name], "it was killed", now)
-            case m.FindActor(_, name):
-                return self.actors.named(name).info
-            case m.ResizeGroup(_, name, bundles):
-                self.groups.resize(self.groups.find(name), bundles, now)
-            case m.GetStatus():
-                return self.reports.summary(max(0, len(self.owners.roots) - 1), now)
-            case m.WhyShape(_, shape_id):
-                request = self.scheduler.requests.get((owner.id, shape_id))
-                return request and self.reports.why_waiting(request, now)
-            case m.WhyNode(_, node):
-                return self.reports.why_here(self._member(node), now)
-            case m.WhyResident(_, name):
-                return self.reports.why_resident(self._kind_of(name), name, now)
-            case m.SetLimits(_, name, minimum, maximum):
-                self._set_limits(name, minimum, maximum)
-            case m.DrainNode(_, node, deadline_s):
-                member = self._member(node)
-                if member.state is NodeState.STOPPING:
-                    raise NotFound(f"node {node} has already left")
-                owner.drains.setdefault(node, []).append(question.id)
-                self.membership.drain(member, deadline_s, "a drain was asked for", now)
-                self.actors.try_again(node)
-                return _LATER
-            case m.AwaitMinimum():
-                self._awaiting_minimum.append((owner.id, question.id))
-                return _LATER
-        return None
-
-    def _patience(self, fit_timeout_s: float | None) -> float:
-        return self._settings.fit_timeout if fit_timeout_s is None else fit_timeout_s
-
-    def _member(self, node: str) -> Member:
-        if node not in self.fleet.members:
-            raise NotFound(f"there is no node {node!r}")
-        return self.fleet.members[node]
-
-    def _set_limits(self, name: str, minimum: int, maximum: int) -> None:
-        check_limits(minimum, maximum)
-        if (pool := self.fleet.pools.get(name)) is None:
-            raise NotFound(f"there is no node type {name!r}")
-        pool.minimum, pool.maximum = minimum, maximum
-        self.scheduler.set_type(pool.type, maximum)
+def _may_act_as(principal: Principal, root: str) -> bool:
+    """A root client's id starts with its user's name, so nobody can take over another's."""
+    if principal.scope is not None:
+        return root == principal.scope and principal.role != "node"
+    user, _, rest = root.partition("@")
+    return user == principal.user and rest.isascii() and rest.isalnum()

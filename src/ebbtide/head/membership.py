@@ -4,10 +4,13 @@ There is one way out. A node drains, says that it is empty and is dismissed; onl
 provider told to stop it, and its record stays until the provider says that it is gone.
 """
 
-from msgspec import Struct, field
+from collections.abc import Callable, Iterable
+
+from msgspec import Struct, field, structs
 
 from ebbtide.head.settings import HeadSettings
 from ebbtide.model import messages as m
+from ebbtide.model.credentials import Principal
 from ebbtide.model.machine import NEVER, Close, Command, Peer, Send
 from ebbtide.model.nodes import NodeInfo, NodeState
 from ebbtide.model.status import DrainReport
@@ -18,13 +21,14 @@ from ebbtide.scheduling.scheduler import Grant, Scheduler
 
 # How long to wait for a provider to say how a node died, before telling clients without that.
 POST_MORTEM_S = 0.5
+PROBE_EVERY_S = 0.25
 
 
 class Session(Struct, eq=False):
     """A connected node."""
 
     member: Member
-    peer: Peer
+    peer: Peer | None  # None while it is out of touch.
     heard_at: float
     manager: str | None = None
     seen: int = 0  # The last proposal that it has answered.
@@ -38,6 +42,7 @@ class Probe(Command):
 
     node: str
     address: str
+    machine: str
 
 
 class Departure(Struct):
@@ -45,7 +50,6 @@ class Departure(Struct):
     reason: str
     report: DrainReport
     announce_at: float
-    peer: Peer
 
 
 class Membership:
@@ -60,38 +64,86 @@ class Membership:
         self._departures: dict[str, Departure] = {}
         self._manager_peers: dict[str, Peer] = {}
         self._swept_at = NEVER
+        self._detached: dict[str, None] = {}
+        self._unheard: set[str] = set()
+        self._probe_at = 0.0
+        self._probing = False
+        self.epoch = 0
+        self.dropped_peers: list[Peer] = []
         self.sessions: dict[str, Session] = {}
         self.draining: dict[str, None] = {}
         # Lost nodes that may be serving yet: until when, and where.
-        self.unfenced: dict[str, tuple[float, str]] = {}
+        self.unfenced: dict[str, tuple[float, NodeInfo]] = {}
         self.failed_launches: list[Pool] = []
         self.wake_at = NEVER
 
+    @property
+    def recovering(self) -> bool:
+        """Nothing is stopped or launched until the nodes in the store have been heard from."""
+        return bool(self._unheard)
+
     def tell(self, node: str, message: m.Message) -> None:
-        self._commands.append(Send(self.sessions[node].peer, message))
+        if (peer := self.sessions[node].peer) is not None:
+            self._commands.append(Send(peer, message))
 
     # Nodes
 
-    def join(self, peer: Peer, info: NodeInfo, now: float) -> Session | None:
+    def join(self, peer: Peer, principal: Principal, join: m.Join, now: float) -> Session | None:
+        info = join.node
+        if info.id != principal.scope:
+            self._dismiss(peer, "its token is not for that node", planned=False)
+            return None
         if info.id is None:
             member = self._fleet.add(info.type, None, "started by hand", now)
+            member.token = principal.token
+        elif (session := self.sessions.get(info.id)) and session.member.info == info:
+            self._detach(session)
+            session.peer, session.heard_at, session.loans = peer, now, []
+            self._scheduler.set_loans(info.id, [])
+            self._scheduler.set_reachable(info.id, True)
+            self._unheard.discard(info.id)
+            self._detached.pop(info.id)
+            self._recalls.pop(info.id, None)
+            return session
         elif (known := self._fleet.members.get(info.id)) and known.state is NodeState.BOOTING:
             member = known
         else:
-            self._dismiss(peer, f"no launch of {info.id} is open", planned=True)
+            self._dismiss(peer, f"the head has no place for {info.id}", planned=True)
             return None
         if member.pool is not None:
             member.pool.booted(now - member.since)
         reason = f"booted in {now - member.since:.2f} s" if member.pool else member.reason
-        member.info, member.needed_at = info, now
+        member.info, member.needed_at = structs.replace(info, id=member.id), now
         self._fleet.move(member, NodeState.READY, reason, now)
+        return self._seat(member, member.info, peer, now)
+
+    def _seat(self, member: Member, info: NodeInfo, peer: Peer | None, now: float) -> Session:
         account = Account.empty(member.id, info.total, info.labels)
         account.pool = member.pool.type.name if member.pool else None
         self._scheduler.add_node(account)
         session = self.sessions[member.id] = Session(member, peer, now)
-        settings = self._settings
-        self.tell(member.id, m.Welcome(member.id, settings.heartbeat_s, 0, settings.orphan_timeout))
         return session
+
+    def restore(self, member: Member, now: float) -> None:
+        """A node from the store is like one whose connection has just broken."""
+        if member.info is not None and member.state is not NodeState.STOPPING:
+            self._detach(self._seat(member, member.info, None, now))
+            self._unheard.add(member.id)
+            if member.state is NodeState.DRAINING:
+                self._scheduler.close_node(member.id)
+                self.draining[member.id] = None
+
+    def _detach(self, session: Session) -> None:
+        if session.peer is not None:
+            self._commands.append(Close(session.peer))
+            self.dropped_peers.append(session.peer)
+        session.peer, self._detached[session.member.id] = None, None
+        self._scheduler.set_reachable(session.member.id, False)
+
+    def repeat_drain(self, member: Member, now: float) -> None:
+        if member.state is NodeState.DRAINING:
+            left = None if member.deadline_at is None else max(0.0, member.deadline_at - now)
+            self.tell(member.id, m.Drain(left))
 
     def heartbeat(self, session: Session, beat: m.Heartbeat, now: float) -> None:
         member = session.member
@@ -119,12 +171,40 @@ class Membership:
             self._depart(member, reason, now, planned=True)
         elif member.state is not NodeState.STOPPING:
             self._close(member, reason, now)
-            self.tell(member.id, m.Drain(deadline_s))
+            if deadline_s is not None:
+                member.deadline_at = min(member.deadline_at or NEVER, now + deadline_s)
+                self._fleet.changed.add(member.id)
+            self.repeat_drain(member, now)
 
     def lost(self, session: Session, now: float) -> None:
-        self._depart(session.member, "its connection closed", now, planned=False)
+        """Its connection broke. If it can come back, it is given up only once it is found dead."""
+        if self._settings.durable:
+            self._detach(session)
+            self._probe_at = now
+        else:
+            self.give_up(session, "its connection closed", now)
+
+    def give_up(self, session: Session, reason: str, now: float) -> None:
+        self._depart(session.member, reason, now, planned=False)
         if session.member.pool is not None:
             self._departures[session.member.id].announce_at = now + POST_MORTEM_S
+
+    def found_dead(self, node: str, now: float) -> None:
+        if node in self._detached:
+            self.give_up(self.sessions[node], "its process has ended", now)
+        self.unfenced.pop(node, None)
+
+    def probe(self, suspects: Iterable[str], now: float) -> None:
+        """Try the nodes that are out of touch, and these lost ones."""
+        if now >= self._probe_at:
+            self._probe_at = now + PROBE_EVERY_S
+            lost = {node: self.unfenced[node][1] for node in suspects if node in self.unfenced}
+            infos = {node: self.sessions[node].member.info for node in self._detached}
+            lost |= {node: info for node, info in infos.items() if info}
+            self._commands += (
+                Probe(node, info.address, info.machine) for node, info in lost.items()
+            )
+            self._probing = bool(lost)
 
     def refused(self, node: str, reason: str, now: float) -> None:
         member = self._fleet.members.get(node)
@@ -145,14 +225,16 @@ class Membership:
         report = DrainReport(
             member.id, seconds, tally.handed_back, tally.finished, interrupted, moved
         )
-        peer = session.peer if session else ""
-        self._departures[member.id] = Departure(member.id, reason, report, now, peer)
+        self._departures[member.id] = Departure(member.id, reason, report, now)
         if session is not None:
-            self._dismiss(session.peer, reason, planned)
+            if session.peer is not None:
+                self._dismiss(session.peer, reason, planned)
+            self._unheard.discard(member.id)
+            self._detached.pop(member.id, None)
             self._scheduler.remove_node(member.id, now)
             self.draining.pop(member.id, None)
             if not planned and member.info is not None:
-                self.unfenced[member.id] = now + self._settings.orphan_timeout, member.info.address
+                self.unfenced[member.id] = now + self._settings.orphan_timeout, member.info
         elif not planned and member.pool is not None:
             member.pool.launch_failed(reason, now)
             self.failed_launches.append(member.pool)
@@ -163,6 +245,7 @@ class Membership:
 
     def _dismiss(self, peer: Peer, reason: str, planned: bool) -> None:
         self._commands += (Send(peer, m.Dismiss(reason, planned)), Close(peer))
+        self.dropped_peers.append(peer)
 
     # Managers
 
@@ -171,12 +254,24 @@ class Membership:
         if pool is None:
             pool = Pool(offer.manager, offer.type, offer.type.min_nodes, offer.type.max_nodes)
             self._fleet.pools[offer.manager] = pool
-            self._scheduler.set_type(offer.type, pool.maximum)
         if self._manager_peers.get(offer.manager) != peer:
+            pool.type, pool.minimum, pool.maximum = (
+                offer.type,
+                offer.type.min_nodes,
+                offer.type.max_nodes,
+            )
+            self._scheduler.set_type(offer.type, pool.maximum)
             self._manager_peers[offer.manager] = peer
             pool.reachable = pool.changed = True
         for node, reason in offer.gone.items():
             if (member := pool.members.get(node)) is None:
+                continue
+            if reason == m.NEVER_SEEN and node in self.sessions:
+                # An earlier head's machine launched it. It is alive, so it leaves in good order.
+                member.pool, pool.changed = None, True
+                del pool.members[node]
+                self._fleet.changed.add(node)
+                self.drain(member, None, reason, now)
                 continue
             if member.state is not NodeState.STOPPING:
                 self._depart(member, reason, now, planned=False)
@@ -199,21 +294,18 @@ class Membership:
             self.tell(lease.node, m.EndLease(lease.id, reason, moved))
             self.sessions[lease.node].moved += moved
 
-    def probe(self, node: str) -> None:
-        self._commands.append(Probe(node, self.unfenced[node][1]))
-
     def cause_of_loss(self, node: str) -> str | None:
         departure = self._departures.get(node)
         return None if departure is None else f"node {node} was lost: {departure.reason}"
 
-    def propose(self, grants: list[Grant]) -> None:
+    def propose(self, grants: list[Grant], token_for: Callable[[str], str]) -> None:
         proposals: dict[str, list[m.Proposal]] = {}
         for request, leases in grants:
             for lease in leases:
                 proposal = m.Proposal(
                     lease.id, lease.owner, request.key[1], lease.shape, lease.cards, lease.within
                 )
-                proposal.lineage = request.lineage
+                proposal.lineage, proposal.token = request.lineage, token_for(request.root)
                 proposals.setdefault(lease.node, []).append(proposal)
         for node, batch in proposals.items():
             self.tell(node, m.Propose(batch))
@@ -221,7 +313,7 @@ class Membership:
         for node in sorted(self._recalls.keys() | recalls.keys()):
             if node in self.sessions and recalls.get(node) != self._recalls.get(node):
                 self.tell(node, m.Recall(sorted(recalls.get(node, ()))))
-        self._recalls = recalls
+        self._recalls = dict(recalls)
 
     def sweep(self, now: float) -> None:
         """Give up on nodes that are silent, and on launches that are stuck."""
@@ -244,22 +336,30 @@ class Membership:
                     self._depart(member, reason, now, planned=False)
 
     def scale(self, holds: autoscaler.Holds, now: float) -> None:
-        plan = autoscaler.plan(self._fleet, self._scheduler, holds, now)
+        plan = (
+            autoscaler.Plan()
+            if self.recovering
+            else autoscaler.plan(self._fleet, self._scheduler, holds, now)
+        )
         for pool, reason in plan.launch:
             self._fleet.add(pool.type.name, pool, reason, now)
         for member, reason in plan.remove:
             self.drain(member, None, reason, now)
         for pool in self._fleet.pools.values():
-            if pool.changed and pool.reachable:
+            if pool.changed and pool.reachable and not self.recovering:
                 pool.changed = False
-                stop = [member.id for member in pool.having(NodeState.STOPPING)]
-                start = [n.id for n in pool.members.values() if n.state is not NodeState.STOPPING]
-                self._commands.append(
-                    Send(self._manager_peers[pool.manager], m.Orders(start, stop))
+                stages = (
+                    [NodeState.BOOTING],
+                    [NodeState.READY, NodeState.DRAINING],
+                    [NodeState.STOPPING],
                 )
+                start, keep, stop = ([n.id for n in pool.having(*states)] for states in stages)
+                orders = m.Orders(self.epoch, start, keep, stop)
+                self._commands.append(Send(self._manager_peers[pool.manager], orders))
         self.wake_at = min(
             now if plan.launch or plan.remove else plan.wake_at,
             self._swept_at + self._settings.heartbeat_s,
+            self._probe_at if self._probing or self._detached else NEVER,
             *(departure.announce_at for departure in self._departures.values()),
         )
 

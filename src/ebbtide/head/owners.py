@@ -1,8 +1,10 @@
-"""The clients that are connected, and which nodes each has been pointed to."""
+"""The clients that are connected or may come back, and which nodes each has been pointed to."""
 
 from msgspec import Struct, field
 
+from ebbtide.head.keyring import Keyring
 from ebbtide.model import messages as m
+from ebbtide.model.credentials import Principal
 from ebbtide.model.machine import Command, Peer, Send
 from ebbtide.model.shape import root_of
 from ebbtide.scaling.fleet import Fleet
@@ -11,32 +13,48 @@ from ebbtide.scaling.fleet import Fleet
 class Owner(Struct, eq=False):
     id: str
     peer: Peer
+    principal: Principal
+    upload: str | None
     routes: set[str] = field(default_factory=set)
     watching: set[str] = field(default_factory=set)
     drains: dict[str, list[int]] = field(default_factory=dict)  # Open questions, by node.
 
 
+class Root(Struct, eq=False):
+    principal: Principal
+    task_token: str
+    nodes: set[str] = field(default_factory=set)  # Where it or its nested clients may have workers.
+
+
 class Owners(dict[str, Owner]):
-    def __init__(self, fleet: Fleet, commands: list[Command]) -> None:
+    def __init__(self, fleet: Fleet, keyring: Keyring, commands: list[Command]) -> None:
         self._fleet = fleet
+        self._keyring = keyring
         self._commands = commands
-        # For each root that is alive: the nodes where it or its nested clients may have workers.
-        self.roots: dict[str, set[str]] = {}
+        self.roots: dict[str, Root] = {}
+        # Those that are not connected: until when they may come back, and the nodes that they use.
+        self.away: dict[str, tuple[float, set[str]]] = {}
+
+    def add_root(self, root: str, principal: Principal) -> None:
+        if root not in self.roots:
+            self.roots[root] = Root(principal, self._keyring.for_tasks(principal, root))
 
     def tell(self, owner: str, message: m.Message) -> None:
         if owner in self:
             self._commands.append(Send(self[owner].peer, message))
 
     def route(self, name: str, node: str) -> None:
-        owner, member = self.get(name), self._fleet.members.get(node)
+        owner, member, root = self.get(name), self._fleet.members.get(node), root_of(name)
         if owner and member and member.info and node not in owner.routes:
             owner.routes.add(node)
-            self.roots.get(root_of(name), set()).add(node)
-            self.tell(name, m.Route(node, member.info.address))
+            if root in self.roots:
+                self.roots[root].nodes.add(node)
+            token = self._keyring.pass_to(node, member.info.pin, owner.principal, root)
+            self.tell(name, m.Route(node, member.info.address, token))
 
     def node_gone(self, node: str, reason: str) -> None:
-        for nodes in self.roots.values():
-            nodes.discard(node)
+        for root in self.roots.values():
+            root.nodes.discard(node)
         for owner in self.values():
             if node in owner.routes:
                 owner.routes.remove(node)

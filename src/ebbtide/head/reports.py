@@ -52,6 +52,7 @@ class Reports:
             ],
             events=list(self._fleet.events),
             clients=clients,
+            epoch=self._membership.epoch,
         )
 
     def why_waiting(self, request: Request, now: float) -> str:
@@ -110,6 +111,8 @@ class Reports:
             return f"{member.id} has been booting for {waited:.1f} s because {member.reason}"
         if member.state is NodeState.STOPPING:
             return f"{member.id} is waiting for its provider to confirm that it has stopped"
+        if self._membership.sessions[member.id].peer is None:
+            return f"{member.id} is out of touch, and the head is waiting for it to come back"
         held = self._scheduler.ledger.on_node[member.id]
         actors = [self._actors.by_lease[n] for n in held if n in self._actors.by_lease]
         actors.sort(key=lambda actor: actor.traits.movable and not actor.obstacle)

@@ -12,6 +12,7 @@ from msgspec import Struct, field
 from ebbtide.head.membership import Membership
 from ebbtide.head.owners import Owners
 from ebbtide.model import messages as m
+from ebbtide.model.credentials import Principal
 from ebbtide.model.errors import NotFound, Refused
 from ebbtide.model.machine import NEVER
 from ebbtide.model.shape import Shape
@@ -27,6 +28,7 @@ MAX_EPITAPHS = 10_000
 class Resident(Struct, eq=False, kw_only=True):
     id: str
     root: str  # It ends with this. One that is detached is its own root.
+    principal: Principal  # Of its creator.
     fit_timeout_s: float
     watchers: dict[str, None] = field(default_factory=dict)
     request: Request | None = None
@@ -47,6 +49,7 @@ class Residents(ABC, Generic[R]):
         self.owners = owners
         self.all: dict[str, R] = {}
         self.by_lease: dict[int, R] = {}  # Leaves out leases that have been told to end.
+        self.changed: set[str] = set()  # Those whose records need saving.
         self.ended_roots: list[str] = []
         self.wake_at = NEVER
         self._by_root: dict[str, dict[str, R]] = {}
@@ -69,18 +72,31 @@ class Residents(ABC, Generic[R]):
     @abstractmethod
     def cannot_fit(self, resident: R, reason: str, now: float) -> None: ...
 
-    def add(self, resident: R, creator: str, now: float) -> bool:
-        """False if it ended at once, because its root already has."""
-        if resident.id in self.all or len(self.all) >= MAX_RESIDENTS:
-            raise Refused(f"{resident.id} exists, or the limit of {MAX_RESIDENTS:,} is reached")
-        if resident.root == resident.id:
-            self.owners.roots[resident.id] = set()
+    def is_new(self, name: str, creator: str) -> bool:
+        """False for an order that is repeated after a reconnection."""
+        if name in self.all or name in self._epitaphs:
+            self.watch(name, creator)
+            return False
+        if len(self.all) >= MAX_RESIDENTS:
+            raise Refused(f"the limit of {MAX_RESIDENTS:,} has been reached")
+        return True
+
+    def add(self, resident: R) -> None:
+        self.owners.add_root(resident.root, resident.principal)
         self.all[resident.id] = self._by_root.setdefault(resident.root, {})[resident.id] = resident
-        resident.watchers[creator] = None
-        self.owners[creator].watching.add(resident.id)
-        if resident.root not in self.owners.roots:
-            self.end(resident, "its owner has gone", now)
-        return resident.id in self.all
+        self.changed.add(resident.id)
+
+    def follow(self, resident: R, watcher: str) -> None:
+        resident.watchers[watcher] = None
+        self.owners[watcher].watching.add(resident.id)
+
+    def hold(self, resident: R, lease: Lease) -> None:
+        self.by_lease[lease.id] = resident
+        self.owners.roots[resident.root].nodes.add(lease.node)
+        self.changed.add(resident.id)
+
+    def belongs_to_another(self, name: str, principal: Principal) -> bool:
+        return name in self.all and not principal.may_touch(self.all[name].principal.user)
 
     def find(self, name: str) -> R:
         if name not in self.all:
@@ -91,14 +107,16 @@ class Residents(ABC, Generic[R]):
         return self._epitaphs.get(name) or m.Ended(name, f"{name} has ended")
 
     def watch(self, name: str, watcher: str) -> None:
-        if resident := self.all.get(name):
-            resident.watchers[watcher] = None
-            self.owners[watcher].watching.add(name)
-        self.owners.tell(
-            watcher, self.whereabouts(resident, watcher) if resident else self.epitaph(name)
-        )
+        if self.belongs_to_another(name, self.owners[watcher].principal):
+            self.owners.tell(watcher, m.Ended(name, f"{name} belongs to another user"))
+        elif resident := self.all.get(name):
+            self.follow(resident, watcher)
+            self.owners.tell(watcher, self.whereabouts(resident, watcher))
+        else:
+            self.owners.tell(watcher, self.epitaph(name))
 
     def announce(self, resident: R) -> None:
+        self.changed.add(resident.id)
         for watcher in resident.watchers:
             self.owners.tell(watcher, self.whereabouts(resident, watcher))
 
@@ -112,12 +130,14 @@ class Residents(ABC, Generic[R]):
             self.scheduler.set_demand(resident.owner, [], now)
 
     def release(self, lease: Lease, reason: str, moved: bool = False) -> None:
-        self.by_lease.pop(lease.id, None)
+        if resident := self.by_lease.pop(lease.id, None):
+            self.changed.add(resident.id)
         self.membership.end(lease, reason, moved)
 
     def end(self, resident: R, reason: str, now: float, unschedulable: bool = False) -> None:
         self.withdraw(resident, now)
         self.dismantle(resident, reason)
+        self.changed.add(resident.id)
         del self.all[resident.id], self._by_root[resident.root][resident.id]
         if not self._by_root[resident.root]:
             del self._by_root[resident.root]
@@ -133,6 +153,10 @@ class Residents(ABC, Generic[R]):
     def root_gone(self, root: str, now: float) -> None:
         for resident in list(self._by_root.get(root, {}).values()):
             self.end(resident, "its owner has gone", now)
+
+    def token_revoked(self, token: str, now: float) -> None:
+        for resident in [r for r in self.all.values() if r.principal.token == token]:
+            self.end(resident, "its owner's token was revoked", now)
 
     def judged(self, resident: R, now: float) -> None:
         """The scheduler has changed its mind on whether the request could ever fit."""

@@ -1,21 +1,33 @@
 """Nodes as processes of this machine."""
 
 import asyncio
+import contextlib
 import os
+import re
 import subprocess
 from collections.abc import Callable
+from typing import Any
 
 from ebbtide.managers.provider import Launch, Provider
 from ebbtide.model.exits import describe_exit
 
 # A dismissed node exits by itself, after its workers. Only one that is stuck has to be killed.
 EXIT_GRACE_S = 2.0
+_POLL_S = 0.02
 
 
 class LocalProvider(Provider):
-    def __init__(self, variations: list[dict[str, str]] | None = None) -> None:
-        """Each running node gets one of `variations` in its environment, such as its own GPUs."""
-        self._unused = variations or []
+    def __init__(self, variations: list[dict[str, str]], adopt_prefix: str | None) -> None:
+        """Each running node gets one of `variations` in its environment, such as its own GPUs.
+
+        Running nodes whose ids start with `adopt_prefix` were launched by an earlier head.
+        """
+        self._unused = variations
+        self._adopted = _find_nodes(adopt_prefix) if adopt_prefix else {}
+        for process in self._adopted.values():
+            with contextlib.suppress(Exception):
+                taken = process.environ().items()
+                self._unused = [v for v in self._unused if not v.items() <= taken]
         self._in_use: dict[str, dict[str, str]] = {}
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._exits: dict[str, asyncio.Event] = {}
@@ -25,7 +37,7 @@ class LocalProvider(Provider):
         self._changed = changed
 
     async def launch(self, launch: Launch) -> None:
-        if launch.node in self._processes:
+        if launch.node in self._processes or launch.node in self._adopted:
             return
         variation = self._unused[0] if self._unused else {}
         # The node holds the only writing end, so the end of the pipe is the end of the node.
@@ -58,12 +70,22 @@ class LocalProvider(Provider):
         self._exits[node].set()
 
     async def list(self) -> dict[str, str | None]:
-        return {
+        adopted = {
+            node: None if _runs(old) else "it has ended" for node, old in self._adopted.items()
+        }
+        return adopted | {
             node: None if process.poll() is None else f"it {describe_exit(process.returncode)}"
             for node, process in self._processes.items()
         }
 
     async def stop(self, node: str) -> None:
+        if old := self._adopted.get(node):
+            for _ in range(int(EXIT_GRACE_S / _POLL_S)):
+                if _runs(old):
+                    await asyncio.sleep(_POLL_S)
+            if _runs(old):
+                old.kill()
+            self._adopted.pop(node, None)
         if node not in self._processes:
             return
         try:
@@ -72,3 +94,27 @@ class LocalProvider(Provider):
             self._processes[node].kill()
             await self._exits[node].wait()
         del self._processes[node], self._exits[node]
+
+
+def _find_nodes(prefix: str) -> dict[str, Any]:
+    import psutil
+
+    found: dict[str, Any] = {}
+    pattern = re.compile(f'"id":"({re.escape(prefix)}\\d+)"')
+    # A node's fork server and workers have its command line too, and descend from it.
+    for process in psutil.process_iter(["cmdline", "ppid", "uids"]):
+        uids, command = process.info["uids"], process.info["cmdline"] or [""]
+        if uids and uids.real == os.getuid() and (match := pattern.search(command[-1])):
+            found.setdefault(match[1], []).append(process)
+    tops = (
+        (n, p) for n, ps in found.items() for p in ps if p.info["ppid"] not in {q.pid for q in ps}
+    )
+    return dict(tops)
+
+
+def _runs(process: Any) -> bool:
+    import psutil
+
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return False

@@ -38,7 +38,9 @@ class Instance(Struct):
 
 
 class ManagerMachine(Machine):
-    def __init__(self, node_type: NodeType, list_every_s: float, listing_lag_s: float) -> None:
+    def __init__(
+        self, node_type: NodeType, list_every_s: float, listing_lag_s: float, durable: bool
+    ) -> None:
         super().__init__()
         self._type = node_type
         self._list_every_s = list_every_s
@@ -48,30 +50,39 @@ class ManagerMachine(Machine):
         self._listing_since: float | None = None
         self._list_at = 0.0
         self._changed = True
-        self._headless = False
+        self._headless = self._ordered = False
+        self._durable = durable
+        self._epoch = 0
 
     def receive(self, peer: Peer, messages: list[Any], now: float) -> None:
         for message in messages:
             if not isinstance(message, m.Orders):
                 raise ProtocolError(f"unexpected {type(message).__name__}")
         orders: m.Orders = messages[-1]
-        wanted, named = set(orders.start), {*orders.start, *orders.stop}
+        if orders.epoch < self._epoch:
+            return
+        if not self._ordered:
+            self.hinted(now)  # Only now can an orphan be told from a node of the head's.
+        self._epoch, self._ordered = orders.epoch, True
+        wanted = {*orders.start, *orders.keep}
+        named = wanted | set(orders.stop)
         self._gone = {node: why for node, why in self._gone.items() if node in named}
         for node in orders.start:
             if node not in self.instances and node not in self._gone:
                 self.instances[node] = Instance(busy=True)
                 self.commands.append(LaunchNode(node))
-        for node in orders.stop:
+        for node in (*orders.keep, *orders.stop):  # An earlier manager may have launched these.
             if node not in self.instances and node not in self._gone:
-                self._forget(node, "it was never launched")
+                self.instances[node] = Instance(visible_at=now + self._lag_s, error=m.NEVER_SEEN)
+                self.hinted(now + self._lag_s)
         for node, instance in self.instances.items():
             instance.stopping |= node not in wanted
 
     def disconnected(self, peer: Peer, now: float) -> None:
-        """Nodes cannot outlive their head, so neither may their machines."""
+        """Unless a head can come back for them, nodes and their machines end with it."""
         self._headless = True
         for instance in self.instances.values():
-            instance.stopping = True
+            instance.stopping |= not self._durable
 
     def launched(self, node: str, error: str | None, now: float) -> None:
         instance = self.instances[node]
@@ -96,7 +107,7 @@ class ManagerMachine(Machine):
     def listed(self, found: dict[str, str | None] | None, now: float) -> None:
         """`found` maps each node to None if it lives or to how it ended; it is None on failure."""
         asked_at, self._listing_since = self._listing_since, None
-        if found is None or asked_at is None:
+        if found is None or asked_at is None or not self._ordered:
             return
         for node, ending in found.items():
             if node not in self.instances:
@@ -129,7 +140,7 @@ class ManagerMachine(Machine):
             else:
                 self.wake_at = min(self.wake_at, self._list_at)
         if self._headless:
-            if not self.instances:
+            if self._durable or not self.instances:
                 self.commands.append(Exit("the head has gone", planned=True))
         elif self._changed:
             self._changed = False

@@ -13,9 +13,15 @@ log = logging.getLogger(__name__)
 
 class ManagerShell(Shell[ManagerMachine]):
     def __init__(
-        self, node_type: NodeType, provider: Provider, recipe: Callable[[str], Launch]
+        self,
+        node_type: NodeType,
+        provider: Provider,
+        recipe: Callable[[str], Launch],
+        durable: bool,
     ) -> None:
-        super().__init__(ManagerMachine(node_type, provider.list_every_s, provider.listing_lag_s))
+        super().__init__(
+            ManagerMachine(node_type, provider.list_every_s, provider.listing_lag_s, durable)
+        )
         self._provider = provider
         self._recipe = recipe
         provider.watch(self._hinted)

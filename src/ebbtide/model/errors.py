@@ -49,6 +49,10 @@ class ClusterUnavailable(EbbtideError, ConnectionError):
     """The head cannot be reached."""
 
 
+class StoreError(EbbtideError):
+    """The head's store cannot be used."""
+
+
 class ConfigError(EbbtideError, ValueError):
     """A configuration file cannot be used."""
 

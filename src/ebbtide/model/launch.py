@@ -6,13 +6,14 @@ from ebbtide.model.resources import Amounts
 
 
 class NodeConfig(Struct, frozen=True, omit_defaults=True):
-    head: str
+    heads: list[str]
     total: Amounts
     type: str = "manual"
     labels: dict[str, str] = {}
     id: str | None = None
     manager: str | None = None
     listen: str | None = None
+    advertise: str | None = None
     memory_limit: int | None = None  # Enforced on its workers together, if it was declared.
     preload: list[str] = []  # Modules that every worker starts with.
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from ebbtide.model.credentials import Principal
 from ebbtide.model.messages import Message
 
 Peer = int | str
@@ -54,6 +55,13 @@ class Machine(ABC):
     @abstractmethod
     def decide(self, now: float) -> None:
         """Act on the facts recorded so far, and set `wake_at`."""
+
+    def authenticate(self, token_id: str) -> tuple[bytes, Principal] | None:
+        """For a machine that accepts connections: a token's verifier, and who holds it."""
+        return None
+
+    def admitted(self, peer: Peer, principal: Principal) -> None:  # noqa: B027
+        """A connection has been accepted, and has proved its token."""
 
     def advance(self, now: float) -> list[Command]:
         self.decide(now)

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from ebbtide.model.credentials import Role
 from ebbtide.model.nodes import NodeInfo, NodeType
 from ebbtide.model.options import Traits
 from ebbtide.model.resources import Needs
@@ -21,10 +22,14 @@ PROTOCOL = 1
 INLINE_BYTES = 128 * 1024
 MAX_CALLS_PER_MESSAGE = 1024
 # An actor's class and arguments, or its state when it moves, pass through the head in one message.
-MAX_ACTOR_BYTES = 1024**3
+MAX_ACTOR_BYTES = 512 * 1024**2
+MAX_UPLOAD_BYTES = 256 * 1024**2
 # A chunk of `map` starts no further item after this long, whatever its size.
 CHUNK_CUTOFF_S = 0.04
 UNKNOWN_ITEM = -1
+DEMAND_BEAT_S = 0.5  # A client that has demand restates it this often.
+# Why a manager calls a node gone that it was told to keep, but has never seen.
+NEVER_SEEN = "its provider does not know it"
 
 
 class Message(Struct, array_like=True, tag=True, tag_field="_", omit_defaults=True, gc=False):
@@ -40,13 +45,26 @@ class Part(Struct, array_like=True, omit_defaults=True, gc=False):
 
 class Hello(Message):
     client: str
+    epoch: int = 0  # The latest that it has seen.
+    routes: list[str] = []  # The nodes that it knows, if it is coming back.
+    upload: str | None = None
 
 
 class Welcome(Message):
     id: str
+    cluster: str
+    epoch: int
+    durable: bool  # Whether the head can come back, so that it is worth waiting for.
     heartbeat_s: float
-    fit_timeout_s: float = 0.0
-    orphan_timeout_s: float = 0.0
+    silence_s: float
+    fit_timeout_s: float
+    orphan_timeout_s: float
+    token: str | None = None  # A node's own, to come back with,
+    key: str = ""  # and the key that passes to it are derived from.
+
+
+class Bye(Message):
+    """The client is closing for good."""
 
 
 class Want(Part):
@@ -68,6 +86,7 @@ class Route(Message):
 
     node: str
     address: str
+    token: str = ""
 
 
 class NodeGone(Message):
@@ -80,6 +99,12 @@ class Unfit(Message):
 
     reasons: dict[int, str]
     final: list[int]  # Those that no new node could help.
+
+
+class Forbidden(Message):
+    """The client's shapes that its token does not allow, each with the reason."""
+
+    reasons: dict[int, str]
 
 
 class Contended(Message):
@@ -109,6 +134,7 @@ class WhyNode(Question):
 class DrainNode(Question):
     node: str
     deadline_s: float | None
+    again: bool = False  # It is asked anew after a reconnection, so the node may have left.
 
 
 class SetLimits(Question):
@@ -119,6 +145,31 @@ class SetLimits(Question):
 
 class AwaitMinimum(Question):
     """Answered once every node type has its minimum, or a launch has failed."""
+
+
+class CreateToken(Question):
+    """Only the hash of the new token's secret leaves the process that made it."""
+
+    token: str
+    role: Role
+    verifier: bytes
+
+
+class ListTokens(Question):
+    pass
+
+
+class RevokeToken(Question):
+    name: str
+
+
+class HasUpload(Question):
+    digest: str
+
+
+class AddUpload(Question):
+    digest: str
+    archive: bytes
 
 
 class Answer(Message):
@@ -205,7 +256,7 @@ class ResizeGroup(Question):
     bundles: list[Shape]
 
 
-class RemoveGroup(Message):
+class RemoveGroup(Question):
     group: str
 
 
@@ -220,8 +271,35 @@ class GroupAt(Message):
 # Between a node and the head
 
 
+class Holdings(Part):
+    """All that a node has, for a head that it has been out of touch with."""
+
+    seen: int
+    leases: list["Proposal"]
+    unstarted: list[int]  # Actors whose recipe never came.
+    started: list[int]
+    deaths: list["ActorDied"]  # The latest, which may have gone unheard.
+
+
 class Join(Message):
     node: NodeInfo
+    epoch: int = 0
+    holdings: Holdings | None = None
+
+
+class Revoked(Message):
+    """Every named token that is no longer good."""
+
+    tokens: list[str]
+
+
+class Fetch(Message):
+    digest: str
+
+
+class Upload(Message):
+    digest: str
+    archive: bytes | None
 
 
 class Tally(Part):
@@ -257,7 +335,10 @@ class Heartbeat(Message):
 
 
 class Heard(Message):
-    """The `clock` of a heartbeat that arrived. A node that stops hearing this stops serving."""
+    """The `clock` of a heartbeat that arrived. A node that stops hearing this stops serving.
+
+    A client sends one, and gets it back, to learn that the head is still there.
+    """
 
     clock: float
 
@@ -270,6 +351,7 @@ class Proposal(Part):
     cards: Needs = ()
     within: int | None = None  # The bundle that it is cut from.
     lineage: tuple[int, ...] = ()
+    token: str = ""  # For the clients that its work may make.
 
 
 class Propose(Message):
@@ -360,7 +442,9 @@ class Offer(Message):
 class Orders(Message):
     """Every node of this manager that the head has a record of. Any other is an orphan."""
 
+    epoch: int
     start: list[str]
+    keep: list[str]  # Those that have joined.
     stop: list[str]
 
 
@@ -371,6 +455,7 @@ class Environment(Part):
     cwd: bytes
     path: list[bytes]
     max_payload: int
+    upload: str | None = None  # The digest of the client's uploaded code.
 
 
 class Attach(Message):
@@ -508,6 +593,7 @@ class Setup(Message):
     worker: str
     root: str
     gpu_ids: list[str] | None  # None on a node that has no GPU.
+    terms: Welcome  # The head's, so that a client there can start while the head is away.
 
 
 class Load(Message):
@@ -528,6 +614,8 @@ class Seat(Part):
 
     shape: Shape
     lineage: tuple[int, ...]  # The head's leases that its ancestors and it run under, in order.
+    token: str = ""  # For the head,
+    node_token: str = ""  # and for its own node.
 
 
 class Work(Message):

@@ -41,6 +41,8 @@ class NodeInfo(Struct, frozen=True):
     labels: dict[str, str]
     address: str
     pid: int
+    pin: str = ""  # Of its certificate, if it listens beyond loopback.
+    machine: str = ""  # The same for all processes that share a loopback.
 
 
 def check_limits(minimum: int, maximum: int) -> None:

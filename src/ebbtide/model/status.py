@@ -32,6 +32,12 @@ class Manager(Struct, frozen=True):
     error: str | None
 
 
+class Token(Struct, frozen=True):
+    name: str
+    role: str
+    id: str
+
+
 class Event(Struct, frozen=True):
     seconds: float  # Since the head started.
     node: str
@@ -61,6 +67,7 @@ class Status(Struct, frozen=True):
     groups: list[Group]
     events: list[Event]
     clients: int
+    epoch: int  # Rises each time that a head takes over the cluster.
 
 
 class DrainReport(Struct, frozen=True):

@@ -13,12 +13,14 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 from ebbtide.model import messages as m
 from ebbtide.model.exits import describe_exit
 from ebbtide.model.habitat import Habitat
 from ebbtide.node.board import Board
+from ebbtide.wire import archives, tokens
 from ebbtide.wire.channel import Channel
 from ebbtide.wire.frames import frame
 
@@ -79,6 +81,7 @@ class _Server:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It means "drain", and the node does that.
 
     def serve(self, preload: list[str]) -> None:
+        tokens.scrub_environment()  # Tasks inherit it.
         for module in ("ebbtide.node.worker", *preload):  # While the node is joining.
             importlib.import_module(module)
         gc.freeze()  # So that collections in workers leave the inherited pages shared.
@@ -99,6 +102,7 @@ class _Server:
                 kill_tree(pid)
             for pid in self._workers:
                 os.waitpid(pid, 0)
+            archives.discard(Path(self._habitat.uploads))
 
     def _obey(self, message: m.ForkWorker | m.KillWorker | m.Route) -> None:
         if isinstance(message, m.Route):

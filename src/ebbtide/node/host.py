@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import structs
 
 from ebbtide.model import messages as m
+from ebbtide.model.credentials import Token, user_of
 from ebbtide.model.machine import HEAD, Peer, Send
 from ebbtide.node.pool import Pool
 from ebbtide.node.port import Pace, Port
@@ -61,8 +62,13 @@ class Host:
         self._concurrency = 1
         self._pack: m.PackActor | None = None
         self._final = False
+        self.death: m.ActorDied | None = None
         self._latest: Caller | None = None
         self._unseen: deque[m.Output] = deque(maxlen=MAX_UNSEEN_OUTPUT)
+
+    @property
+    def user(self) -> str:
+        return user_of(Token.parse(self._seat.token).id)
 
     def audience(self) -> Peer | None:
         caller = next(iter(self.sent.values()))[0] if self.sent else self._latest
@@ -71,7 +77,7 @@ class Host:
     # The head
 
     def start(self, order: m.StartActor) -> None:
-        if self.phase is Phase.STARTING:
+        if self.phase is Phase.STARTING and self.worker is None:
             self._concurrency = order.concurrency
             worker = self.worker = self.pool.take(self.lease)
             worker.holder, worker.seat = self, self._seat
@@ -171,7 +177,8 @@ class Host:
 
     def _close(self, reason: str) -> None:
         self.phase = Phase.ENDED
-        self.pool.commands.append(Send(HEAD, m.ActorDied(self.lease.id, reason, self._final)))
+        self.death = m.ActorDied(self.lease.id, reason, self._final)
+        self.pool.commands.append(Send(HEAD, self.death))
         for caller, call in self.sent.values():
             caller.done.append(m.Done(call.id, m.Outcome.CRASHED, reason.encode()))
         for caller in self.callers:

@@ -149,8 +149,11 @@ class Lane(Port):
 
     # Decisions
 
-    def review(self, now: float) -> None:
-        """Run every so often: end idle leases, and free calls that are stuck behind slow ones."""
+    def review(self, now: float, replaceable: bool) -> None:
+        """Run every so often: end idle leases, and free calls that are stuck behind slow ones.
+
+        While the head is away no lease could be replaced, so none is ended for being idle.
+        """
         attach = self.owner.attach
         linger = LINGER_S + 2 * attach.round_trip_s if attach else ATTACH_GRACE_S
         patience = HORIZON_S + 2 * min(self._pace.duration_s or 0, HORIZON_S)
@@ -158,7 +161,7 @@ class Lane(Port):
             worker = slot.worker
             if worker is None or not worker.sent:
                 idle_s = now - max(slot.idle_since, worker.progress_at if worker else 0.0)
-                if idle_s > linger and not self.queue and not self.parked:
+                if idle_s > linger and replaceable and not self.queue and not self.parked:
                     self._end(slot, now)
                 continue
             if now - worker.progress_at > max(patience, 1.5 * worker.sent[0].cutoff_s):

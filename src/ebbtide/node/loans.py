@@ -94,7 +94,7 @@ class Loans:
                 assert seat is not None
                 self.by_lease[lease.id] = loan
                 shape = next(want.shape for want in wants if want.shape_id == request.key[1])
-                yield lease, m.Seat(shape, seat.lineage)
+                yield lease, structs.replace(seat, shape=shape)
         unused = seat if cpu and not local and not scheduler.ledger.leases else None
         self._pass_up(loan, unused, 0.0 if wants else PASS_UP_AFTER_S, now)
 

@@ -1,19 +1,26 @@
 """A node's state machine. The head proposes leases; only the node grants them, and ends them."""
 
+from collections import deque
 from typing import Any
 
+from msgspec import structs
+
 from ebbtide.model import messages as m
+from ebbtide.model.credentials import Principal
 from ebbtide.model.machine import HEAD, NEVER, Close, Exit, Machine, Peer, ProtocolError
 from ebbtide.model.nodes import NodeInfo
 from ebbtide.model.resources import CPU, MEMORY, UNIT
 from ebbtide.model.shape import root_of
+from ebbtide.model.tether import Tether
 from ebbtide.node.cache import Cache
-from ebbtide.node.host import Caller, Host
+from ebbtide.node.door import Door
+from ebbtide.node.host import Caller, Host, Phase
 from ebbtide.node.lane import Lane, Slot
 from ebbtide.node.loans import Loans
 from ebbtide.node.pool import Pool
 from ebbtide.node.port import Port
 from ebbtide.node.records import Holder, Owner, Position, PostDraining, Verdict, Worker
+from ebbtide.node.uploads import Uploads
 from ebbtide.scheduling import placement
 from ebbtide.scheduling.ledger import Account, Lease, Ledger
 
@@ -23,6 +30,7 @@ SLOW_REVIEW_EVERY_S = 0.25  # While every lease is in a long call.
 GOODBYE_GRACE_S = 300.0
 # The same once a drain's deadline has passed.
 LAST_WORDS_S = 1.0
+MAX_REMEMBERED_DEATHS = 256  # To tell a head that may have missed them.
 
 
 class NodeMachine(Machine):
@@ -36,6 +44,11 @@ class NodeMachine(Machine):
         self.lanes: dict[Lane, None] = {}
         self.hosts: dict[int, Host] = {}  # By lease.
         self.tally: m.Tally | None = None  # Set once the node drains.
+        self.tether = Tether(self.commands)
+        self._door = Door(info.pin)
+        self._uploads = Uploads(self.commands)
+        self._deferred: list[m.StartActor] = []  # Until their code is here.
+        self._deaths: deque[m.ActorDied] = deque(maxlen=MAX_REMEMBERED_DEATHS)
         self._info = info
         self._manager = manager
         self._cache = Cache(info.total.get(MEMORY, 0), self.pool)
@@ -55,17 +68,33 @@ class NodeMachine(Machine):
         if worker := self.pool.workers.get(peer):  # type: ignore[arg-type]
             self._from_worker(worker, messages, now)
         elif peer == HEAD:
+            self.tether.heard(now)
             for message in messages:
-                self._from_head(message, now)
+                if type(message) is not m.Welcome:
+                    self._from_head(message, now)
+                elif self.tether.welcomed(message, now):
+                    self._welcomed(message, now)
+                else:
+                    return
         else:
             for message in messages:
                 self._from_client(peer, message, now)
 
     def disconnected(self, peer: Peer, now: float) -> None:
         if peer == HEAD:
-            self.commands.append(Exit("the connection to the head closed", planned=False))
+            self.tether.lost("the connection to the head closed", now)
         elif peer in self._peers:
             self._drop(self._peers[peer], now)
+        self._door.principals.pop(peer, None)
+
+    def authenticate(self, token_id: str) -> tuple[bytes, Principal] | None:
+        return self._door.authenticate(token_id)
+
+    def admitted(self, peer: Peer, principal: Principal) -> None:
+        if principal.token in self._door.revoked:
+            self.commands.append(Close(peer))
+        else:
+            self._door.principals[peer] = principal
 
     # The head
 
@@ -92,14 +121,61 @@ class NodeMachine(Machine):
                 self.drain(deadline_s, now)
             case m.OwnerGone(name):
                 self._owner_gone(name, now)
-            case m.Welcome(node, heartbeat_s, _, orphan_s):
-                self.id = self.pool.node = node
-                self._heartbeat_s, self._heartbeat_at = heartbeat_s, now
-                self._orphan_s, self._serve_until = orphan_s, now + orphan_s
-                self.ledger.add_node(Account.empty(node, self._info.total, self._info.labels))
-                self.ledger.accounts[node].open = self.tally is None
+            case m.Revoked(tokens):
+                self._door.revoked = set(tokens)
+                for peer in [p for p, who in self._door.principals.items() if who.token in tokens]:
+                    self.commands.append(Close(peer))
+                    self.disconnected(peer, now)
+            case m.Upload():
+                self._uploads.arrived(message)
             case m.Dismiss(reason, planned):
                 self.commands.append(Exit(reason, planned))
+
+    def _welcomed(self, welcome: m.Welcome, now: float) -> None:
+        self._heartbeat_s, self._heartbeat_at, self._changed = welcome.heartbeat_s, now, True
+        self._orphan_s, self._door.key = welcome.orphan_timeout_s, welcome.key
+        self.pool.terms = structs.replace(welcome, token=None, key="")
+        if not self.id:
+            self.id = self.pool.node = welcome.id
+            self._info, self._serve_until = (
+                structs.replace(self._info, id=self.id),
+                now + self._orphan_s,
+            )
+            self.ledger.add_node(Account.empty(self.id, self._info.total, self._info.labels))
+            self.ledger.accounts[self.id].open = self.tally is None
+
+    def head_reached(self, now: float) -> None:
+        """Say everything, since this head may know nothing, or may have missed anything."""
+        self.tether.reached(now)
+        leases = [
+            m.Proposal(n.id, n.owner, n.request[1], n.shape, n.cards, n.within)
+            for n in self.ledger.leases.values()
+        ]
+        hosts = self.hosts.items()
+        unstarted = [lease for lease, host in hosts if host.worker is None]
+        started = [
+            lease for lease, host in hosts if host.phase not in (Phase.STARTING, Phase.ENDING)
+        ]
+        holdings = m.Holdings(self._seen, leases, unstarted, started, list(self._deaths))
+        self.send(HEAD, m.Join(self._info, self.tether.epoch, holdings))
+        self._uploads.ask_again()
+        self._recalls = set()
+        self._apply_recalls(list(self.lanes))
+
+    def unpacked(self, digest: str) -> None:
+        attaches = [owner.attach for owner in self.owners.values() if owner.attach]
+        environments = [a.environment for a in attaches] + [
+            w.environment for w in self.pool.workers.values()
+        ]
+        self._uploads.unpacked(digest, {found.upload for found in environments if found})
+        for owner in [owner for owner in self.owners.values() if not owner.ready]:
+            owner.ready = self._uploads.ready(
+                owner.attach.environment.upload if owner.attach else None
+            )
+            self._unpark(owner)
+        deferred, self._deferred = self._deferred, []
+        for order in (order for order in deferred if order.lease in self.hosts):
+            self._direct(self.hosts[order.lease], order)
 
     def _consider(self, proposal: m.Proposal, now: float) -> None:
         self._seen, shape = proposal.lease, proposal.shape
@@ -109,7 +185,12 @@ class NodeMachine(Machine):
             self._changed = True  # The next heartbeat leaves it out, and that is the rejection.
             return
         self.ledger.grant(lease)
-        seat = m.Seat(shape, (*proposal.lineage, lease.id))
+        seat = m.Seat(
+            shape,
+            (*proposal.lineage, lease.id),
+            proposal.token,
+            self._door.pass_for(proposal.token),
+        )
         if shape.kind == "task":
             self._seat(lease, seat, now)
         elif shape.kind == "actor":
@@ -141,7 +222,10 @@ class NodeMachine(Machine):
 
     def _direct(self, host: Host, order: m.StartActor | m.PackActor | m.ResumeActor) -> None:
         if isinstance(order, m.StartActor):
-            host.start(order)
+            if self._uploads.ready(order.recipe.environment.upload):
+                host.start(order)
+            else:
+                self._deferred.append(order)
         elif isinstance(order, m.PackActor):
             host.pause(order)
         else:
@@ -215,6 +299,8 @@ class NodeMachine(Machine):
             self._cache.forget(owner, message.keys)
         elif type(message) is m.Open:
             if (host := self.hosts.get(message.lease)) and message.shape_id not in owner.ports:
+                if not self._door.principals[peer].may_touch(host.user):
+                    raise ProtocolError("a client asked for another user's actor")
                 host.open(owner, message.shape_id)
                 self._stirred[host] = None
         elif type(message) is m.Cancel:
@@ -242,16 +328,26 @@ class NodeMachine(Machine):
     def stored(self, peer: Peer, key: int, data: object, size: int) -> None:
         if owner := self._peers.get(peer):
             self._cache.store(owner, key, data, size)
-            for port in owner.ports.values():
-                if port.parked:
-                    port.unpark()
-                    self._stir(port)
+            self._unpark(owner)
+
+    def _unpark(self, owner: Owner) -> None:
+        for port in owner.ports.values():
+            if port.parked:
+                port.unpark()
+                self._stir(port)
 
     def _lend(self, owner: Owner, worker: Worker | None, statement: m.Lend) -> None:
-        if worker is not None:
+        if worker is not None and worker.outfit.root == root_of(owner.id):
             self.loans.stated(worker, owner, statement)
 
     def _attach(self, peer: Peer, attach: m.Attach, now: float) -> None:
+        principal, earlier = self._door.principals.get(peer), self._peers.get(peer)
+        if (
+            not principal
+            or principal.scope != root_of(attach.client)
+            or (earlier and earlier.id != attach.client)
+        ):
+            raise ProtocolError("a client's pass is for another client")
         owner = self.owners.get(attach.client)
         if owner is not None and owner.peer not in (None, peer):
             self._drop(owner, now)  # It has given up on its old connection, and on the calls there.
@@ -259,6 +355,7 @@ class NodeMachine(Machine):
         if owner.peer is None and self.tally is not None:
             self.send(peer, m.Leaving())
         owner.peer, owner.attach = peer, attach
+        owner.ready = self._uploads.ready(attach.environment.upload)
         self._peers[peer] = owner
         for port in owner.ports.values():
             self._stir(port)
@@ -274,7 +371,7 @@ class NodeMachine(Machine):
     def _drop(self, owner: Owner, now: float) -> None:
         del self.owners[owner.id]
         if owner.peer is not None:
-            del self._peers[owner.peer]
+            del self._peers[owner.peer], self._door.principals[owner.peer]
             self.commands.append(Close(owner.peer))
         owner.peer = None
         for port in owner.ports.values():
@@ -282,7 +379,9 @@ class NodeMachine(Machine):
                 port.host.hang_up(port)
             elif isinstance(port, Lane):
                 self._abandon(port, now)
-        if owner.attach and (worker := self.pool.workers.get(owner.attach.worker or "")):
+        for worker in [
+            worker for worker, loan in self.loans.by_worker.items() if loan.borrower is owner
+        ]:
             self.loans.forget(worker)
         self._cache.forget(owner, None)
 
@@ -313,6 +412,7 @@ class NodeMachine(Machine):
 
     def _host_ended(self, host: Host) -> None:
         del self.hosts[host.lease.id]
+        self._deaths += [host.death] if host.death else []
         self._free(host.lease.id)
         if self.tally is not None:
             self.tally.interrupted += len(host.sent)
@@ -362,6 +462,8 @@ class NodeMachine(Machine):
             return
         if self._stirred and self.lanes and self._review_at > now + REVIEW_EVERY_S:
             self._review_at = now + REVIEW_EVERY_S
+        if now >= self.tether.wake_at:
+            self.tether.decide(now)
         if now >= self._review_at:
             self._review(now)
         if now >= self._timer_at:
@@ -383,7 +485,7 @@ class NodeMachine(Machine):
             self._leave(self.tally, now)
         elif self._changed or now >= self._heartbeat_at:
             self._beat(False, now)
-        self.wake_at = min(self._review_at, self._timer_at, self._heartbeat_at)
+        self.wake_at = min(self._review_at, self._timer_at, self._heartbeat_at, self.tether.wake_at)
 
     def _settle_loans(self, now: float) -> None:
         loans = self.loans
@@ -414,7 +516,7 @@ class NodeMachine(Machine):
     def _review(self, now: float) -> None:
         calm = True
         for lane in self.lanes:
-            lane.review(now)
+            lane.review(now, self.tether.connected or lane.owner.peer is None)
             self._stirred[lane] = None
             calm &= all(slot.worker and slot.worker.stalled for slot in lane.slots)
         interval = SLOW_REVIEW_EVERY_S if calm else REVIEW_EVERY_S
@@ -473,6 +575,8 @@ class NodeMachine(Machine):
         if not self.id:
             self._drain_stated = ()
             return
+        if empty and not self.tether.connected:  # It was told to leave, and has nothing left.
+            self.commands.append(Exit("it was drained", planned=True))
         clock = 0.0
         if now >= self._heartbeat_at:
             clock, self._heartbeat_at = now, now + self._heartbeat_s

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import sys
+from pathlib import Path
 
 import msgspec
 import uvloop
@@ -22,38 +23,62 @@ from ebbtide.node.gpus import device_ids
 from ebbtide.node.machine import NodeMachine
 from ebbtide.node.memory import MemoryGuard
 from ebbtide.node.shell import NodeShell
-from ebbtide.wire import addresses, handshake, tokens
+from ebbtide.wire import addresses, handshake, tls, tokens
 from ebbtide.wire.frames import frame
 from ebbtide.wire.limits import raise_file_limit
+from ebbtide.wire.redial import Redialer
 
 log = logging.getLogger(__name__)
 
 
 def run(config: NodeConfig, token: str) -> Exit:
-    os.environ.pop(tokens.TOKEN_VARIABLE, None)  # Tasks inherit the environment.
     raise_file_limit()
     board = Board()
-    pid, server = forkserver.start(board, Habitat(config.head, token), config.preload)
+    uploads = Path(
+        os.environ.get("TMPDIR") or "/tmp", f"ebbtide-uploads-{os.urandom(8).hex()}"
+    ).absolute()
+    pid, server = forkserver.start(
+        board, Habitat(",".join(config.heads), str(uploads)), config.preload
+    )
     try:
-        return uvloop.run(_serve(config, token, board, server))
+        return uvloop.run(_serve(config, token, board, server, uploads))
     finally:
         server.close()
         os.waitpid(pid, 0)
 
 
-async def _serve(config: NodeConfig, token: str, board: Board, server: socket.socket) -> Exit:
-    head = await handshake.dial(config.head, token, node=config.id or "")
-    listener = addresses.listen(config.listen or _default_address(head))
-    address = addresses.of(listener)
-    if not addresses.is_loopback(head.getsockname()[0]):
-        address = addresses.reachable(address, via=addresses.of(head))
-    server.sendall(frame(Route("", address)))  # For the clients that tasks make.
-    info = NodeInfo(config.id, config.type, config.total, config.labels, address, os.getpid())
+async def _serve(
+    config: NodeConfig, token: str, board: Board, server: socket.socket, uploads: Path
+) -> Exit:
+    heads = list(config.heads)
+    head = await handshake.dial_any(heads, token)
+    listener = addresses.listen(config.listen or _default_address(head, bool(config.advertise)))
+    bound = addresses.of(listener)
+    context, pin = tls.serving(tls.generate()) if _needs_tls(bound) else (None, "")
+    address = bound
+    if config.advertise:
+        host, port = addresses.split(config.advertise, default_port=addresses.split(bound)[1])
+        address = addresses.join(host, port)
+    elif not addresses.is_loopback(head.getsockname()[0]):
+        address = addresses.reachable(bound, via=addresses.of(head))
+    # For the clients that tasks make.
+    server.sendall(frame(Route("", addresses.reachable(bound, via="localhost"))))
+    info = NodeInfo(
+        config.id,
+        config.type,
+        config.total,
+        config.labels,
+        address,
+        os.getpid(),
+        pin,
+        addresses.machine_id(),
+    )
     machine = NodeMachine(info, config.manager, device_ids(config.total))
-    shell = NodeShell(machine, board, server, MemoryGuard(config.memory_limit))
+    shell = NodeShell(machine, board, server, MemoryGuard(config.memory_limit), uploads)
+    Redialer(shell, heads, token)
     shell.stop_on_errors()
     shell.attach(head, HEAD)
-    shell.spawn(shell.serve(listener, token))
+    shell.spawn(shell.serve(listener, context))
 
     def interrupt(number: signal.Signals) -> None:
         if number is signal.SIGINT and machine.tally is not None:
@@ -64,7 +89,7 @@ async def _serve(config: NodeConfig, token: str, board: Board, server: socket.so
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
-    log.info("serving the cluster at %s on %s", config.head, address)
+    log.info("serving the cluster at %s on %s", heads[0], address)
     shell.step()
     try:
         return await shell.exited
@@ -72,10 +97,18 @@ async def _serve(config: NodeConfig, token: str, board: Board, server: socket.so
         await shell.close()
 
 
-def _default_address(head: socket.socket) -> str:
+def _needs_tls(bound: str) -> bool:
+    if bound.startswith("@"):
+        return False
+    return handshake.ALWAYS_TLS_VARIABLE in os.environ or not addresses.is_loopback(
+        addresses.split(bound)[0]
+    )
+
+
+def _default_address(head: socket.socket, advertised: bool) -> str:
     """No more exposed than the head: the interface that it is reached from."""
     host = head.getsockname()[0]
-    if sys.platform == "linux" and addresses.is_loopback(host):
+    if sys.platform == "linux" and addresses.is_loopback(host) and not advertised:
         return f"@ebbtide-{os.urandom(8).hex()}"
     return addresses.join(host, 0)
 

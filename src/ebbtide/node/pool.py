@@ -16,6 +16,7 @@ WORKER_IDLE_S = 60.0
 class Pool:
     def __init__(self, commands: list[Command], max_idle: int, gpu_ids: list[str]) -> None:
         self.node = ""
+        self.terms: m.Welcome | None = None
         self.commands = commands
         self.workers: dict[str, Worker] = {}
         self.idle: dict[Worker, float] = {}  # Longest idle first, with when to reap it.
@@ -37,10 +38,17 @@ class Pool:
 
     def set_up(self, worker: Worker, environment: m.Environment) -> None:
         if worker.environment != environment:
+            assert self.terms is not None
             root, threads, cards = worker.outfit
             gpus = [self._gpu_ids[n] for n in sorted(int(card[len(CARD) :]) for card in cards)]
             setup = m.Setup(
-                self.node, environment, threads, worker.id, root, gpus if self._gpu_ids else None
+                self.node,
+                environment,
+                threads,
+                worker.id,
+                root,
+                gpus if self._gpu_ids else None,
+                self.terms,
             )
             self.commands.append(Send(worker.id, setup))
         worker.environment = environment

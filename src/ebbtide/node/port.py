@@ -46,7 +46,7 @@ class Port:
         self._stated = (0, 0, 0)
 
     def accept(self, calls: list[m.Call]) -> None:
-        values, parked = self.owner.values, self.parked
+        values, parked = self.owner.values if self.owner.ready else {}, self.parked
         for call in calls:
             if (
                 call.function in values

@@ -35,6 +35,17 @@ class PostDraining(Command):
     """Let running calls see that the node is draining."""
 
 
+class Unpack(Command):
+    """Put an upload where workers can import from it. Answered by `unpacked`."""
+
+    digest: str
+    archive: bytes
+
+
+class Discard(Command):
+    digest: str
+
+
 class Share(Command):
     worker: str
     caller: str
@@ -54,6 +65,7 @@ class Owner(Struct, eq=False):
     values: dict[int, Any] = field(default_factory=dict)
     ports: dict[int, "Port"] = field(default_factory=dict)
     loaded: dict["Worker", set[int]] = field(default_factory=dict)  # Its values in each worker.
+    ready: bool = True  # False until the code that it uploaded is here.
     goodbye_at: float | None = None
 
 

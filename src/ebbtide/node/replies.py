@@ -78,5 +78,11 @@ class Replies:
             packed = self.pack(values, obj)
             return packed if isinstance(packed, bytes) else b"".join(packed.chunks)
 
+        if isinstance(error, ModuleNotFoundError) and error.name:
+            error.add_note(
+                f"Node {self._habitat.node} cannot import {error.name}. Install it there or, "
+                f"if it is your own code, send it with "
+                f"Client(upload=[{error.name.partition('.')[0]!r}])."
+            )
         values.as_caller()
         return failures.capture(error, f"node {self._habitat.node}, pid {os.getpid()}", pack)

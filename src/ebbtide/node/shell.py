@@ -2,24 +2,30 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import socket
 from collections import deque
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct, field
 
 from ebbtide.model import messages as m
+from ebbtide.model.credentials import Principal
 from ebbtide.model.machine import Close, Exit, Peer, ProtocolError
 from ebbtide.model.resources import MEMORY
 from ebbtide.node import forkserver
 from ebbtide.node.board import CALL, MAX_WORKERS, Board, Tickets
 from ebbtide.node.machine import NodeMachine
 from ebbtide.node.memory import Candidate, MemoryGuard
-from ebbtide.node.records import Dispatch, Fork, Kill, PostDraining, Revoke, Share
+from ebbtide.node.records import Discard, Dispatch, Fork, Kill, PostDraining, Revoke, Share, Unpack
+from ebbtide.wire import archives
 from ebbtide.wire.link import Link
 from ebbtide.wire.regions import Region
 from ebbtide.wire.shell import Shell
+
+log = logging.getLogger(__name__)
 
 MEMORY_CHECK_EVERY_S = 0.1
 _FOR_THE_SHELL = frozenset({m.Piece, m.Output, m.Value})
@@ -35,7 +41,12 @@ class Process(Struct):
 
 class NodeShell(Shell[NodeMachine]):
     def __init__(
-        self, machine: NodeMachine, board: Board, server: socket.socket, guard: MemoryGuard
+        self,
+        machine: NodeMachine,
+        board: Board,
+        server: socket.socket,
+        guard: MemoryGuard,
+        uploads: Path,
     ) -> None:
         super().__init__(machine)
         self._board = board
@@ -51,6 +62,8 @@ class NodeShell(Shell[NodeMachine]):
             Revoke: self._revoke,
             Fork: lambda command: self._fork(command.worker),
             Kill: lambda command: self._server.send(m.KillWorker(command.worker)),
+            Unpack: lambda command: self.spawn(self._unpack(command, uploads)),
+            Discard: lambda command: archives.discard(uploads, command.digest),
             PostDraining: lambda _: board.post_draining(),
         }
 
@@ -58,9 +71,9 @@ class NodeShell(Shell[NodeMachine]):
         self.machine.drain(None, self.now())
         self.step()
 
-    def attach(self, sock: socket.socket, peer: Peer | None = None) -> Link:
-        link = super().attach(sock, peer)
-        if peer is None and link.local:  # A client on this machine sends large values as files.
+    def admit(self, sock: socket.socket, principal: Principal) -> Link:
+        link = super().admit(sock, principal)
+        if link.local:  # A client on this machine sends large values as files.
             link.fds = deque()
         return link
 
@@ -133,6 +146,14 @@ class NodeShell(Shell[NodeMachine]):
     def _revoke(self, command: Revoke) -> None:
         self.machine.revoked(command.worker, *self._take_back(command.worker, final=False))
         self.loop.call_soon(self.step)
+
+    async def _unpack(self, upload: Unpack, folder: Path) -> None:
+        try:
+            await asyncio.to_thread(archives.unpack, upload.archive, folder, upload.digest)
+        except Exception as error:  # Its calls go ahead, and say which import fails.
+            log.warning("could not unpack an upload: %r", error)
+        self.machine.unpacked(upload.digest)
+        self.step()
 
     def _take_back(self, worker: str, final: bool) -> tuple[int, tuple[int, int] | None]:
         process = self._processes[worker]

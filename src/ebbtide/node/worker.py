@@ -10,6 +10,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from ebbtide.model import messages as m
@@ -19,7 +20,7 @@ from ebbtide.node.actor import Actor
 from ebbtide.node.board import CALL, CUTOFF, ITEM, TICKET_BYTES, Board, ticket
 from ebbtide.node.replies import Replies
 from ebbtide.node.values import Values
-from ebbtide.wire import references
+from ebbtide.wire import archives, references
 from ebbtide.wire.channel import Channel
 from ebbtide.wire.packing import ATOMS, is_flat, seal, unpack
 from ebbtide.wire.regions import Region
@@ -79,16 +80,26 @@ class Worker:
 
     def _set_up(self, setup: m.Setup) -> None:
         environment, habitat = setup.environment, self._habitat
+        digest = habitat.upload = environment.upload
+        uploaded = archives.import_paths(Path(habitat.uploads), digest) if digest else []
         if not habitat.node:
             os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(setup.threads)))
             if setup.gpu_ids is not None:
                 os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(setup.gpu_ids)
                 self._context.gpu_ids = [int(n) if n.isdigit() else n for n in setup.gpu_ids]
-            if os.access(environment.cwd, os.X_OK):
-                os.chdir(environment.cwd)
+            name = os.path.basename(os.fsdecode(environment.cwd))
+            folders = [
+                Path(os.fsdecode(environment.cwd)),
+                *(path for path in uploaded if path.name == name),
+                *uploaded[:1],
+            ]
+            if usable := [folder for folder in folders if os.access(folder, os.X_OK)]:
+                os.chdir(usable[0])
         habitat.node, habitat.worker, habitat.root = setup.node, setup.worker, setup.root
-        habitat.max_payload = environment.max_payload
-        sys.path[:] = dict.fromkeys([*map(os.fsdecode, environment.path), *self._own_path])
+        habitat.max_payload, habitat.terms = environment.max_payload, setup.terms
+        sys.path[:] = dict.fromkeys(
+            [*map(str, uploaded), *map(os.fsdecode, environment.path), *self._own_path]
+        )
         importlib.invalidate_caches()
 
     def _start_actor(self, order: m.StartActor) -> None:

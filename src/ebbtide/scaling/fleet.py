@@ -1,6 +1,5 @@
 """The record of every node, from before its launch until its provider says that it is gone."""
 
-import itertools
 from collections import deque
 
 from msgspec import Struct, field
@@ -24,6 +23,8 @@ class Member(Struct, eq=False):
     needed_at: float  # When it last held a lease or, while booting, was counted on.
     reason: str  # Why it is in its state.
     info: NodeInfo | None = None
+    token: str = ""  # For a node that was started by hand: the id of the token that it used.
+    deadline_at: float | None = None  # Of its drain.
 
 
 class Pool(Struct, eq=False):
@@ -67,12 +68,14 @@ class Fleet:
         self.members: dict[str, Member] = {}
         self.pools: dict[str, Pool] = {}
         self.events: deque[Event] = deque(maxlen=MAX_EVENTS)
-        self._cluster_id = cluster_id
-        self._numbers = itertools.count(1)
+        self.changed: set[str] = set()  # Nodes whose records need saving.
+        self.cluster_id = cluster_id
+        self.count = 0  # Of all the nodes that there have ever been.
         self._started_at = now
 
     def add(self, type_name: str, pool: Pool | None, reason: str, now: float) -> Member:
-        node = f"{type_name}-{self._cluster_id}-{next(self._numbers)}"
+        self.count += 1
+        node = f"{type_name}-{self.cluster_id}-{self.count}"
         member = self.members[node] = Member(node, pool, NodeState.BOOTING, now, now, reason)
         if pool is not None:
             pool.members[node] = member
@@ -93,4 +96,5 @@ class Fleet:
         self._log(member, "gone", reason, now)
 
     def _log(self, member: Member, action: str, reason: str, now: float) -> None:
+        self.changed.add(member.id)
         self.events.append(Event(now - self._started_at, member.id, action, reason))

@@ -38,6 +38,8 @@ def fits_beside(
 ) -> bool:
     """Whether it would fit if all leases but those that stay had ended."""
     places = scheduler.places_for(request.shape)
+    if not all((account.host or account).reachable for account in places):
+        return True  # Too soon to say.
     rooms = {account: dict(account.total) for account in places}
     for account, room in rooms.items():
         for lease in account.leases.values():

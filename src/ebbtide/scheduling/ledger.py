@@ -50,6 +50,7 @@ class Account(Struct, eq=False):
     labels: dict[str, str]
     free: Amounts
     open: bool = True
+    reachable: bool = True  # False while a node is out of touch but not yet given up.
     pool: str | None = None  # For a node: its manager.
     host: "Account | None" = None  # For a bundle: its node's account,
     lease: int | None = None  # its own lease,
@@ -108,12 +109,13 @@ class Ledger:
     def account_of(self, lease: Lease) -> Account:
         return self.accounts[lease.node] if lease.within is None else self.bundles[lease.within]
 
-    def grant(self, lease: Lease) -> None:
+    def grant(self, lease: Lease, known_to_fit: bool = False) -> None:
         assert lease.id not in self.leases, lease
         account = self.account_of(lease)
         self._enter(lease, account)
         if account.free.get(CPU, 0) < 0 and lease.shape.amount(CPU):
-            assert account.free[CPU] + account.credit(lease.shape) >= 0, f"{lease} does not fit"
+            covered = account.free[CPU] + account.credit(lease.shape) >= 0
+            assert covered or known_to_fit, f"{lease} does not fit"
             account.overdrafts.add(lease.id)
         if lease.shape.kind == "bundle":
             bundle = Account.empty(lease.node, bundle_total(lease.needs), account.labels)
@@ -151,6 +153,12 @@ class Ledger:
         for loan in loans:
             if loan.lease in self.leases:
                 self.account_of(self.leases[loan.lease]).loans.append(loan)
+
+    def excuse_debts(self, node: str) -> None:
+        """After adopting a node's leases: any of them may be the one that was granted on a loan."""
+        for lease in self.on_node[node].values():
+            if (account := self.account_of(lease)).free.get(CPU, 0) < 0:
+                account.overdrafts.add(lease.id)
 
     def _enter(self, lease: Lease, account: Account) -> None:
         self.leases[lease.id] = account.leases[lease.id] = self.on_node[lease.node][lease.id] = (

@@ -20,8 +20,9 @@ class Cause(IntEnum):
     LABEL = 2
     TOO_SMALL = 3
     DRAINING = 4
-    FULL = 5
-    FRAGMENTED = 6
+    UNREACHABLE = 5
+    FULL = 6
+    FRAGMENTED = 7
 
 
 class Refusal(NamedTuple):
@@ -49,13 +50,16 @@ def refusal(account: Account, shape: Shape, room: Amounts | None = None) -> Refu
     # A draining node still runs the children of its waiting tasks, or those could never finish.
     if not account.open and not (credit and shape.kind == "task"):
         return Refusal(Cause.DRAINING)
+    if not (account.host or account).reachable:
+        return Refusal(Cause.UNREACHABLE)
     if account.host is not None and account.host.free[PROCESSES] < 1:
         return Refusal(Cause.FULL, PROCESSES)
     return short
 
 
 def could_fit(account: Account, shape: Shape) -> bool:
-    return refusal(account, shape, account.total) is None
+    why = refusal(account, shape, account.total)
+    return why is None or why.cause is Cause.UNREACHABLE
 
 
 def cards_for(shape: Shape, room: Amounts) -> Needs:
@@ -130,6 +134,8 @@ def _in_words(why: Refusal | None, accounts: list[Account], shape: Shape) -> str
                 0, *((a.host if name == PROCESSES and a.host else a).free[name] for a in accounts)
             )
             return f"the most free on {places} is {resources.describe_amount(name, most)}"
+        case (Cause.UNREACHABLE, _):
+            return f"the head is waiting to hear from {places}"
         case (Cause.FRAGMENTED, _):
             return f"what is free of the GPUs on {places} is split over several cards"
         case _:

@@ -126,6 +126,17 @@ class Scheduler:
         self.ledger.set_loans(node, loans)
         self._judge_again({} if self.ledger.accounts[node].open else self.infeasible)
 
+    def adopt(self, lease: Lease) -> None:
+        """Enter a lease that was granted before this scheduler's time."""
+        self.ledger.grant(lease, known_to_fit=True)
+        if (account := self.ledger.account_of(lease)).overdrafts:
+            self._overdrawn[account] = None
+        if request := self.requests.get(lease.request):
+            self._enqueue(request)
+
+    def set_reachable(self, node: str, reachable: bool) -> None:
+        self.ledger.accounts[node].reachable, self._due = reachable, True
+
     def amend(self, lease_id: int, shape: Shape, cards: resources.Needs) -> Lease:
         self._due = True
         return self.ledger.amend(lease_id, shape, cards)

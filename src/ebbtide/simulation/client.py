@@ -36,10 +36,16 @@ class SimGroup(NamedTuple):
 
 class SimClient(Process[ClientMachine]):
     def __init__(self, world: "World", name: str, inside: "SimWorker | None") -> None:
-        home = m.Route(inside.node.machine.id, inside.node.name) if inside else None
+        home = (
+            m.Route(inside.node.machine.id, inside.node.name, inside.seat.node_token)
+            if inside
+            else None
+        )
         worker = inside.name if inside else None
         machine = ClientMachine(name, m.Environment(b"", [], 0), home, worker)
-        super().__init__(world.network, name, machine)
+        super().__init__(
+            world.network, name, machine, inside.seat.token if inside else str(world.admin)
+        )
         self.world = world
         self.inside = inside
         self.depth = 0
@@ -50,7 +56,10 @@ class SimClient(Process[ClientMachine]):
         self.on_settle: Callable[[], None] | None = None
         self._keys = itertools.count(1)
         self._function = Value(next(self._keys))
-        self.network.connect(self, HEAD, world.head.name)
+        if inside is not None and inside.terms is not None:
+            machine.tether.begin_apart(inside.terms, self.network.now)
+        elif not self.network.connect(self, HEAD, "head", self.token):
+            self.crash()
         self.step()
 
     def submit(
@@ -115,7 +124,7 @@ class SimClient(Process[ClientMachine]):
 
     def ask(self, question: type[m.Question], *fields: Any) -> int:
         number = next(self.machine.ids)
-        self.happen(self.machine.send, HEAD, question(number, *fields))
+        self.happen(self.machine.ask, question(number, *fields))
         return number
 
     def _task(self, items: list[Item], needs: tuple[Value, ...], job: t.Job | None) -> t.Task:
@@ -154,8 +163,8 @@ class SimClient(Process[ClientMachine]):
                     self._settle(task, "done")
             case t.Fail(task, error):
                 self._settle(task, error)
-            case t.Dial(node, address):
-                self.later(3 * self.network.delay(), self._dialed, node, address)
+            case t.Dial(node, address, token):
+                self.later(3 * self.network.delay(), self._dialed, node, address, token)
             case t.Warn(text):
                 self.warnings.append(text)
             case t.Requeued():
@@ -163,8 +172,8 @@ class SimClient(Process[ClientMachine]):
             case _:
                 super().perform(command)
 
-    def _dialed(self, node: str, address: str) -> None:
-        if self.network.connect(self, node, address):
+    def _dialed(self, node: str, address: str, token: str) -> None:
+        if self.network.connect(self, node, address, token):
             self.machine.connected(node, 2 * self.network.latency_s, self.network.now)
         else:
             self.machine.dial_failed(node, "connection refused", self.network.now)

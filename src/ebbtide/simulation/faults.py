@@ -10,18 +10,18 @@ from typing import Any, get_args
 from ebbtide.head.settings import HeadSettings
 from ebbtide.model import messages as m
 from ebbtide.model.errors import ActorLost, TaskTimeout, Unschedulable
-from ebbtide.model.machine import HEAD
 from ebbtide.model.options import bundles_of
 from ebbtide.model.shape import Strategy
 from ebbtide.simulation.client import SimClient
 from ebbtide.simulation.node import SimNode
-from ebbtide.simulation.provider import Conduct
+from ebbtide.simulation.provider import Conduct, SimManager
 from ebbtide.simulation.work import Item
 from ebbtide.simulation.world import World, node_type
 
 STORM_S = 8.0
 CALM_S = 600.0
 HEARTBEAT_TIMEOUT_S = 3.0
+DURABLE_HEARTBEAT_TIMEOUT_S = 5.0
 
 
 class SimulationFailure(AssertionError):
@@ -46,7 +46,11 @@ def run(seed: int) -> World:
 
 class Storm:
     def __init__(self, seed: int) -> None:
-        settings = HeadSettings(HEARTBEAT_TIMEOUT_S, fit_timeout=2.0, orphan_timeout=20.0)
+        self.durable = seed % 5 != 0  # The rest are private clusters, where a lost link is final.
+        timeout = DURABLE_HEARTBEAT_TIMEOUT_S if self.durable else HEARTBEAT_TIMEOUT_S
+        settings = HeadSettings(
+            timeout, 2.0, orphan_timeout=40.0, client_timeout=20.0, durable=self.durable
+        )
         self.world = World(seed, (0.0001, 0.001, 0.02)[seed // 3 % 3], settings)
         self.random = self.world.network.random
         # Every third run has planned changes only, so no rerun and no failure has an excuse.
@@ -67,9 +71,12 @@ class Storm:
             )
             world.manage(node_type(name, cpu, gpu, custom, boot_timeout=6, **limits), conduct)
         self.operator = world.client()
+        world.run(1, until=lambda: self.operator.machine.tether.welcome)
         world.client()
         events = self.planned() if self.gentle else self.planned() | self.faults()
         events |= self.stateful_events() if self.stateful else {}
+        # Neither of these is any excuse for a lost call: no node, worker or client is hurt.
+        events |= {self.crash_head: 3, self.cut_head_link: 3} if self.durable else {}
         end = world.now + STORM_S
         while world.now < end:
             random.choices(list(events), list(events.values()))[0]()
@@ -100,6 +107,29 @@ class Storm:
             self.kill_client: 1,
             lambda: self.client().submit(0.01, poison=True, **self.options()): 1,
         }
+
+    def crash_head(self) -> None:
+        self.world.head_downtime_s = self.random.choice([0.01, 0.5, 3.0])
+        self.world.head.commands_to_live = self.random.randrange(30)
+
+    def cut_head_link(self) -> None:
+        ends = [
+            end
+            for end in self.world.head.ends.values()
+            if not isinstance(end.other.process, SimManager)
+        ]
+        if ends:
+            end = self.random.choice(ends)
+            if (
+                self.gentle
+                or self.random.random() < 0.7
+                or not end.other.process.machine.tether.welcome
+            ):
+                return end.sever()
+            self.random.choice([end, end.other]).mute = True
+            if isinstance(end.other.process, SimNode):
+                end.other.process.hurt = True
+        return None
 
     def stateful_events(self) -> dict[Callable[[], object], int]:
         return {
@@ -161,7 +191,7 @@ class Storm:
             self.remove(self.random.choice(self.world.groups).id)
 
     def remove(self, group: str) -> None:
-        self.operator.happen(self.operator.machine.send, HEAD, m.RemoveGroup(group))
+        self.operator.ask(m.RemoveGroup, group)
 
     def nest(self) -> None:
         kinds: list[dict[str, Any]] = [
@@ -242,6 +272,8 @@ class Storm:
 
     def settle(self) -> None:
         world = self.world
+        world.run(60, until=lambda: world.head.alive)
+        world.head.commands_to_live = None
         for name, manager in world.managers.items():
             manager.conduct.failures = manager.conduct.duds = 0.0
             self.operator.ask(m.SetLimits, name, self.random.randint(0, 1), 2 + 40 * self.stateful)

@@ -8,8 +8,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from ebbtide.model.machine import NEVER, Close, Command, Exit, Machine, Peer, Send
+from ebbtide.model.credentials import Token
+from ebbtide.model.machine import HEAD, NEVER, Close, Command, Exit, Machine, Peer, Send
 from ebbtide.model.messages import Message
+from ebbtide.model.tether import DialHead
 from ebbtide.wire.frames import Parser, frame
 
 M = TypeVar("M", bound=Machine)
@@ -53,12 +55,16 @@ class Network:
         spike = 20 if self.random.random() < 0.01 else 1
         return self.latency_s * spike * self.random.uniform(0.2, 1.8)
 
-    def connect(self, dialer: "Process[Any]", peer: Peer, address: str) -> bool:
-        listener = self.listeners.get(address)
+    def connect(self, dialer: "Process[Any]", peer: Peer, address: str, token: str) -> bool:
+        listener, credential = self.listeners.get(address), Token.parse(token)
         if listener is None or not listener.alive:
+            return False
+        known = listener.machine.authenticate(credential.id)
+        if known is None or known[0] != credential.verifier:
             return False
         near, far = End(dialer, peer), End(listener, next(self._order))
         near.other, far.other = far, near
+        listener.machine.admitted(far.peer, known[1])
         return True
 
 
@@ -71,11 +77,13 @@ class End:
         self.process = process
         self.peer = peer
         self.open = True
+        self.mute = False  # A one-way partition: from now on, nothing that it sends arrives.
         self._clear_at = 0.0
         process.ends[peer] = self
 
     def send(self, message: Message) -> None:
-        self.other.arrive(frame(message))
+        if not self.mute:
+            self.other.arrive(frame(message))
 
     def arrive(self, data: bytes | None) -> None:
         network = self.process.network
@@ -95,7 +103,8 @@ class End:
         if self.open:
             self.open = False
             del self.process.ends[self.peer]
-            self.other.arrive(None)
+            if not self.mute:
+                self.other.arrive(None)
 
     def sever(self) -> None:
         """Both sides see it close, and what was on the way is lost."""
@@ -104,8 +113,9 @@ class End:
 
 
 class Process(Generic[M]):
-    def __init__(self, network: Network, name: str, machine: M) -> None:
+    def __init__(self, network: Network, name: str, machine: M, token: str = "") -> None:
         self.network = network
+        self.token = token  # For the head.
         self.name = name
         self.machine = machine
         self.alive = True
@@ -155,8 +165,17 @@ class Process(Generic[M]):
                     end.close()
             case Exit():
                 self.crash()
+            case DialHead(token):
+                self.later(3 * self.network.delay(), self._redial, token or self.token)
             case _:
                 raise NotImplementedError(command)
+
+    def _redial(self, token: str) -> None:
+        machine: Any = self.machine
+        if self.network.connect(self, HEAD, "head", token):
+            machine.head_reached(self.network.now)
+        else:
+            machine.tether.unreachable("connection refused", False, self.network.now)
 
     def check(self) -> None:
         """Assert what must hold after every event."""

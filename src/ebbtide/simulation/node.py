@@ -18,13 +18,19 @@ if TYPE_CHECKING:
 class SimNode(Process[NodeMachine]):
     def __init__(self, world: "World", name: str, info: NodeInfo, manager: str | None) -> None:
         gpu_ids = [card for card in info.total if card.startswith(resources.CARD)]
-        super().__init__(world.network, name, NodeMachine(info, manager, gpu_ids))
+        super().__init__(
+            world.network, name, NodeMachine(info, manager, gpu_ids), world.token_for(info.id)
+        )
         self.world = world
         self.total = info.total
         self.workers: dict[str, SimWorker] = {}
         self.hurt = False  # A fault or a deadline has touched it.
-        self.network.connect(self, HEAD, world.head.name)
-        self.step()
+
+    def start(self) -> None:
+        if self.network.connect(self, HEAD, "head", self.token):
+            self.step()
+        else:
+            self.crash()
 
     @property
     def running(self) -> list[SimWorker]:
@@ -83,7 +89,12 @@ class SimNode(Process[NodeMachine]):
             assert not loan.scheduler.ledger.leases, "lent CPU has two allocators"
         self._check_what_runs()
         head = self.world.head.machine.scheduler.ledger
-        for lease in leases if machine.id in head.accounts else ():
+        known = (
+            self.world.head.alive
+            and machine.id in head.accounts
+            and head.accounts[machine.id].reachable
+        )
+        for lease in leases if known else ():
             assert lease.id < 0 or head.leases.get(lease.id) == lease, f"the head lacks {lease}"
 
     def _check_what_runs(self) -> None:

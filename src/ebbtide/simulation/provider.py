@@ -33,7 +33,9 @@ class Instance(Struct):
 
 class SimManager(Process[ManagerMachine]):
     def __init__(self, world: "World", node_type: NodeType, conduct: Conduct) -> None:
-        machine = ManagerMachine(node_type, conduct.list_every_s, conduct.lag_s)
+        machine = ManagerMachine(
+            node_type, conduct.list_every_s, conduct.lag_s, world.settings.durable
+        )
         super().__init__(world.network, f"manager of {node_type.name}", machine)
         self.world = world
         self.type = node_type
@@ -41,8 +43,17 @@ class SimManager(Process[ManagerMachine]):
         self.instances: dict[str, Instance] = {}
         self.launches: list[str] = []
         self.stops: list[str] = []
-        self.network.connect(self, HEAD, world.head.name)
+        self._connect()
+
+    def _connect(self) -> None:
+        self.network.connect(self, HEAD, "head", str(self.world.admin))
         self.step()
+
+    def successor(self) -> "SimManager":
+        """A manager that knows nothing, over the same provider."""
+        heir = SimManager(self.world, self.type, self.conduct)
+        heir.instances, heir.launches, heir.stops = self.instances, self.launches, self.stops
+        return heir
 
     def perform(self, command: Command) -> None:
         random = self.network.random
@@ -67,7 +78,9 @@ class SimManager(Process[ManagerMachine]):
                 super().perform(command)
 
     def _launch(self, node: str) -> None:
-        assert node not in self.launches, f"{node} was launched twice"
+        if node in self.instances:
+            return
+        assert node not in self.world.joined, f"{node} was launched again after it had joined"
         random = self.network.random
         self.launches.append(node)
         self.instances[node] = Instance(self.network.now + random.uniform(0, self.conduct.lag_s))
@@ -89,6 +102,5 @@ class SimManager(Process[ManagerMachine]):
         self.network.after(self.conduct.stop_s, lambda: self.instances.pop(node))
 
     def check(self) -> None:
-        pool = self.world.head.machine.fleet.pools.get(self.type.name)
-        known = pool.members.keys() if pool else set()
+        known = self.world.head.machine.fleet.members.keys() | self.world.abandoned
         assert self.instances.keys() <= known, "the provider holds a node that the head forgot"

@@ -23,6 +23,7 @@ class SimWorker:
         self.alive = True
         self.hurt = False
         self.root = ""
+        self.terms: m.Welcome | None = None
         self.seat = m.Seat(Shape(()), ())
         self.loaded: set[tuple[str, int]] = set()
         self.calls: deque[tuple[str, m.Call]] = deque()  # Those whose tickets it has not taken.
@@ -39,7 +40,7 @@ class SimWorker:
     def hear(self, message: m.Message) -> None:
         match message:
             case m.Setup():
-                self.root = message.root
+                self.root, self.terms = message.root, message.terms
             case m.Unload(caller, keys):
                 self.loaded = {
                     (c, k) for c, k in self.loaded if c != caller or (keys and k not in keys)

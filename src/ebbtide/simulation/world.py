@@ -3,10 +3,14 @@
 import itertools
 from typing import Any
 
+from msgspec import msgpack
+
+from ebbtide.head import records
 from ebbtide.head.machine import HeadMachine
 from ebbtide.head.membership import Probe
 from ebbtide.head.settings import HeadSettings
 from ebbtide.model import resources
+from ebbtide.model.credentials import Token
 from ebbtide.model.machine import Command
 from ebbtide.model.nodes import NodeInfo, NodeState, NodeType
 from ebbtide.simulation.client import SimClient, SimGroup
@@ -24,13 +28,48 @@ def node_type(
 
 
 class SimHead(Process[HeadMachine]):
+    def __init__(self, world: "World", epoch: int) -> None:
+        state = records.State()
+        for (kind, name), body in world.store.items():
+            getattr(state, kind)[name] = msgpack.decode(body, type=records.KINDS[kind])
+        super().__init__(
+            world.network, "head", HeadMachine(state, epoch, world.settings, "", world.now)
+        )
+        self.world = world
+        self.commands_to_live: int | None = None  # It crashes partway through a pass.
+
     def perform(self, command: Command) -> None:
-        if not isinstance(command, Probe):
+        if self.commands_to_live is not None:
+            self.commands_to_live -= 1
+            if self.commands_to_live < 0:
+                return self.crash()
+        if isinstance(command, records.Commit):
+            for kind, name, record in command.changes:
+                self.world.store.pop((kind, name), None)
+                if record is not None:
+                    self.world.store[kind, name] = msgpack.encode(record)
+                if kind == "node" and getattr(record, "info", None):
+                    self.world.joined.add(name)
+        elif not isinstance(command, Probe):
             super().perform(command)
         elif not self.network.listeners[command.address].alive:
-            self.later(self.network.delay(), self.machine.found_dead, command.node)
+            self.later(
+                self.network.delay(),
+                lambda: self.machine.found_dead(command.node, self.network.now),
+            )
+        return None
+
+    def crash(self) -> None:
+        """Its managers are in its process. Another head follows after a while."""
+        super().crash()
+        for manager in self.world.managers.values():
+            self.world.abandoned |= {n for n, i in manager.machine.instances.items() if i.busy}
+            manager.crash()
+        self.network.after(self.world.head_downtime_s, self.world.restart_head)
 
     def check(self) -> None:
+        if not self.alive:
+            return
         machine, ledger = self.machine, self.machine.scheduler.ledger
         machine.scheduler.check()
         for node, account in ledger.accounts.items():
@@ -50,7 +89,16 @@ class World:
         self, seed: int = 0, latency_s: float = 0.0002, settings: HeadSettings | None = None
     ) -> None:
         self.network = Network(seed, latency_s)
-        self.head = SimHead(self.network, "head", HeadMachine("c", settings or HeadSettings(), 0.0))
+        self.settings = settings or HeadSettings()
+        self.admin = Token("admin-0", "secret")
+        self.store: dict[tuple[str, str], bytes] = {
+            ("cluster", ""): msgpack.encode(records.Cluster("c", "secret")),
+            ("token", self.admin.id): msgpack.encode(records.Token("admin", self.admin.verifier)),
+        }
+        self.joined: set[str] = set()
+        self.abandoned: set[str] = set()  # Launches that were under way when their manager died.
+        self.head_downtime_s = 1.0
+        self.head = SimHead(self, epoch=1)
         self.managers: dict[str, SimManager] = {}
         self.nodes: dict[str, SimNode] = {}  # Those that are alive.
         self.clients: list[SimClient] = []
@@ -64,6 +112,14 @@ class World:
     def now(self) -> float:
         return self.network.now
 
+    def restart_head(self) -> None:
+        self.head = SimHead(self, self.head.machine.membership.epoch + 1)
+        self.managers = {name: manager.successor() for name, manager in self.managers.items()}
+        self.head.step()
+
+    def token_for(self, node: str | None) -> str:
+        return str(self.admin) if node is None else self.head.machine.keyring.for_node(node)
+
     def manage(self, kind: NodeType, conduct: Conduct | None = None) -> SimManager:
         """Add a manager, and wait until the head knows of it."""
         manager = self.managers[kind.name] = SimManager(self, kind, conduct or Conduct())
@@ -71,16 +127,17 @@ class World:
         return manager
 
     def client(self, inside: SimWorker | None = None) -> SimClient:
-        name = f"client-{next(self._numbers)}"
-        self.clients.append(SimClient(self, f"{inside.root}/{name}" if inside else name, inside))
+        name = f"{inside.root}/" if inside else "admin@"
+        self.clients.append(SimClient(self, f"{name}{next(self._numbers)}", inside))
         return self.clients[-1]
 
     def start_node(self, kind: NodeType, node: str | None = None) -> SimNode:
         """Start the node of a launch or, with no id, one by hand."""
         name = node or f"by-hand-{next(self._numbers)}"
         info = NodeInfo(node, kind.name, kind.total, kind.labels, name, 0)
-        self.nodes[name] = SimNode(self, name, info, node and kind.name)
-        return self.nodes[name]
+        started = self.nodes[name] = SimNode(self, name, info, node and kind.name)
+        started.start()
+        return started
 
     def node_ended(self, node: SimNode) -> None:
         del self.nodes[node.name]
@@ -103,6 +160,9 @@ class World:
         for name, manager in self.managers.items():
             if len(manager.instances) != head.fleet.pools[name].minimum:
                 found.append(f"the provider of {name} holds {list(manager.instances)}")
+        found += [
+            f"the store has {k} {n}" for k, n in self.store if k in ("actor", "group", "recipe")
+        ]
         for node in self.nodes.values():
             found += [f"{node.name} holds {lease}" for lease in node.machine.ledger.leases]
             found += [f"{node.name} keeps {worker}" for worker in node.workers]

@@ -4,8 +4,13 @@ An address is HOST:PORT, or @NAME for a socket in Linux's abstract namespace, wh
 the machine and leaves no file behind.
 """
 
+import contextlib
+import functools
 import ipaddress
+import os
 import socket
+import sys
+from typing import Any
 from urllib.parse import urlsplit
 
 DEFAULT_PORT = 7711
@@ -13,7 +18,7 @@ LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # For each host that means 
 _BACKLOG = 4096
 
 
-def split(address: str) -> tuple[str, int]:
+def split(address: Any, default_port: int = DEFAULT_PORT) -> tuple[str, int]:
     try:
         parts = urlsplit(address.strip() if "://" in address else f"//{address.strip()}")
         host, port = parts.hostname, parts.port
@@ -21,7 +26,7 @@ def split(address: str) -> tuple[str, int]:
         host = port = None
     if not host:
         raise ValueError(f"an address looks like HOST:PORT, not {address!r}")
-    return host, DEFAULT_PORT if port is None else port
+    return host, default_port if port is None else port
 
 
 def join(host: str, port: int) -> str:
@@ -29,7 +34,37 @@ def join(host: str, port: int) -> str:
 
 
 def is_loopback(host: str) -> bool:
-    return ipaddress.ip_address(host).is_loopback
+    address = ipaddress.ip_address(host)
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def is_local(address: str) -> bool:
+    """Whether it leads to the machine of whoever dials it."""
+    if address.startswith("@") or split(address)[0] in (*LOOPBACK_OF, "localhost"):
+        return True
+    with contextlib.suppress(ValueError):
+        return is_loopback(split(address)[0])
+    return False
+
+
+@functools.cache
+def machine_id() -> str:
+    """The same for all processes that share a loopback."""
+    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
+        return f"{boot.read().strip()} {os.readlink('/proc/self/ns/net')}"
+    return socket.gethostname()
+
+
+def several(text: object) -> list[str]:
+    """A head's addresses, from a list or from text with commas."""
+    found = (
+        list(text)
+        if isinstance(text, list | tuple)
+        else text.split(",")
+        if isinstance(text, str)
+        else [text]
+    )
+    return [join(*split(address)) for address in found or [""]]
 
 
 def listen(address: str) -> socket.socket:
@@ -37,7 +72,8 @@ def listen(address: str) -> socket.socket:
         return socket.create_server(f"\0{address[1:]}", family=socket.AF_UNIX, backlog=_BACKLOG)
     host, port = split(address)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    both = host == "::" and socket.has_dualstack_ipv6()
+    return socket.create_server((host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=both)
 
 
 def of(listener: socket.socket) -> str:
@@ -53,12 +89,16 @@ def reachable(address: str, via: str) -> str:
     return join(split(via)[0], port) if host in LOOPBACK_OF else address
 
 
-def tune(sock: socket.socket) -> None:
+def tune(sock: socket.socket, dialing: bool) -> None:
     sock.setblocking(False)
     if sock.family != socket.AF_UNIX:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # A peer whose machine vanishes sends no reset. The kernel notices within two minutes.
+        # A peer whose machine vanishes sends no reset. The kernel notices within a minute.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         idle = getattr(socket, "TCP_KEEPIDLE", None) or getattr(socket, "TCP_KEEPALIVE")  # noqa: B009
-        for option, value in ((idle, 60), (socket.TCP_KEEPINTVL, 10), (socket.TCP_KEEPCNT, 6)):
+        for option, value in ((idle, 20), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 6)):
             sock.setsockopt(socket.IPPROTO_TCP, option, value)
+        if (
+            dialing and sys.platform == "linux"
+        ):  # Heads and nodes always read; a client may be stuck.
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 50_000)

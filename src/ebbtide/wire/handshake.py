@@ -1,29 +1,47 @@
-"""Opening a connection. Each side proves that it holds the token without sending it.
+"""Opening a connection: TLS beyond loopback, and then each side proves the token.
 
-The three records have fixed sizes and never change, so that any two versions can tell each other
-apart, and so that nothing is parsed for a peer that has proved nothing.
+The token is never sent, and the accepting side knows only a hash of it (the scheme is SCRAM's).
+The records have fixed sizes and never change, so that any two versions can tell each other apart,
+and so that nothing is parsed for a peer that has proved nothing.
 """
 
 import asyncio
+import contextlib
+import hashlib
 import hmac
 import os
 import socket
+import ssl
 import struct
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
 from ebbtide.model import messages
+from ebbtide.model.credentials import Principal, Token
 from ebbtide.model.errors import AuthError, ClusterUnavailable, VersionMismatch
-from ebbtide.wire import addresses
+from ebbtide.wire import addresses, sockets, tls
 
 ACCEPT_TIMEOUT_S = 5.0
 CONNECT_TIMEOUT_S = 20.0
+# Set it to encrypt on loopback too, wherever the token has a pin.
+ALWAYS_TLS_VARIABLE = "EBBTIDE_TLS"
+RELAYED = b"\1"
 
 _MAGIC = b"ebbtide\n"
+_TLS_RECORD = 22
+_NONCE_BYTES = 16
 _CHALLENGE = struct.Struct("<8s16s")  # Magic, nonce.
-_RESPONSE = struct.Struct("<16s32sHBB64s")  # Nonce, proof, versions, the node's id if any.
+_RESPONSE = struct.Struct("<16s32sHBB160s160s")  # Nonce, proof, versions, token's id, errand.
 _VERDICT = struct.Struct("<32sHBB")  # Proof, versions.
+
+Authenticate = Callable[[str], tuple[bytes, Principal] | None]
+
+
+class Visitor(NamedTuple):
+    sock: socket.socket
+    principal: Principal
+    errand: str  # For a relay: the node to reach, and as which root client.
 
 
 class Versions(NamedTuple):
@@ -45,89 +63,140 @@ class Versions(NamedTuple):
         raise VersionMismatch(f"{name} has {mine}, but {other_name} has {theirs}")
 
 
-def _proof(token: str, role: bytes, challenge: bytes, nonce: bytes) -> bytes:
-    return hmac.digest(token.strip().encode(), role + challenge + nonce, "sha256")
+def _sign(verifier: bytes, side: bytes, nonces: bytes) -> bytes:
+    return hmac.digest(verifier, side + nonces, "sha256")
 
 
-async def _read(sock: socket.socket, layout: struct.Struct) -> bytes:
-    data = b""
-    while len(data) < layout.size:
-        more = await asyncio.get_running_loop().sock_recv(sock, layout.size - len(data))
-        if not more:
-            raise ConnectionResetError("the connection closed during the handshake")
-        data += more
-    return data
+def _xor(left: bytes, right: bytes) -> bytes:
+    return bytes(a ^ b for a, b in zip(left, right, strict=True))
 
 
-async def accept(sock: socket.socket, token: str, refused: Callable[[str, str], None]) -> bool:
-    """Whether the peer may stay. `refused` hears of token holders with the wrong versions."""
-    send = asyncio.get_running_loop().sock_sendall
-    challenge, ours = os.urandom(16), Versions.ours()
-    try:
-        addresses.tune(sock)
+def _text(field: bytes) -> str:
+    return field.rstrip(b"\0").decode(errors="replace")
+
+
+def _is_local(sock: socket.socket) -> bool:
+    return sock.family == socket.AF_UNIX or addresses.is_loopback(sock.getpeername()[0])
+
+
+async def accept(
+    sock: socket.socket,
+    context: ssl.SSLContext | None,
+    authenticate: Authenticate,
+    refused: Callable[[Principal, str], None],
+) -> Visitor | None:
+    """Who the peer is, or None, with its socket closed. `refused` hears of wrong versions."""
+    with contextlib.ExitStack() as unproven, contextlib.suppress(OSError):
+        unproven.enter_context(sock)
+        addresses.tune(sock, dialing=False)
         async with asyncio.timeout(ACCEPT_TIMEOUT_S):
-            await send(sock, _CHALLENGE.pack(_MAGIC, challenge))
-            nonce, proof, *theirs, name = _RESPONSE.unpack(await _read(sock, _RESPONSE))
-            if not hmac.compare_digest(proof, _proof(token, b"dial", challenge, nonce)):
-                await send(sock, bytes(_VERDICT.size))
-                return False
-            await send(sock, _VERDICT.pack(_proof(token, b"accept", challenge, nonce), *ours))
-    except OSError:
-        return False
-    node = name.rstrip(b"\0").decode(errors="replace")
+            first = await sockets.attempt(sock, lambda: sock.recv(1, socket.MSG_PEEK))
+            if context is not None and first == bytes([_TLS_RECORD]):
+                secure = context.wrap_socket(sock, server_side=True, do_handshake_on_connect=False)
+                sock = unproven.enter_context(secure)
+                await sockets.attempt(sock, secure.do_handshake)
+            elif not _is_local(sock):
+                return None
+            visitor = await _examine(sock, authenticate, refused)
+        if visitor is not None:
+            unproven.pop_all()
+        return visitor
+    return None
+
+
+async def _examine(
+    sock: socket.socket, authenticate: Authenticate, refused: Callable[[Principal, str], None]
+) -> Visitor | None:
+    if await sockets.read(sock, len(_MAGIC)) != _MAGIC:
+        return None
+    challenge, ours = os.urandom(_NONCE_BYTES), Versions.ours()
+    await sockets.write(sock, _CHALLENGE.pack(_MAGIC, challenge))
+    nonce, proof, *theirs, name, errand = _RESPONSE.unpack(await sockets.read(sock, _RESPONSE.size))
+    verifier, principal = authenticate(_text(name)) or (os.urandom(32), None)
+    key = _xor(proof, _sign(verifier, b"dial", challenge + nonce))
+    if not hmac.compare_digest(hashlib.sha256(key).digest(), verifier) or principal is None:
+        await sockets.write(sock, bytes(_VERDICT.size))
+        return None
+    await sockets.write(sock, _VERDICT.pack(_sign(verifier, b"accept", challenge + nonce), *ours))
     try:
-        Versions(*theirs).check(ours, "the node" if node else "a peer", "the cluster")
+        Versions(*theirs).check(
+            ours, "the node" if principal.role == "node" else "a peer", "the cluster"
+        )
     except VersionMismatch as mismatch:
-        refused(node, str(mismatch))
-        return False
-    return True
+        refused(principal, str(mismatch))
+        return None
+    return Visitor(sock, principal, _text(errand))
 
 
-async def dial(address: str, token: str, node: str = "", pickles: bool = True) -> socket.socket:
+async def dial(
+    address: str,
+    token: str,
+    pickles: bool = True,
+    errand: str = "",
+    timeout_s: float = CONNECT_TIMEOUT_S,
+) -> socket.socket:
+    credential = Token.parse(token)
     try:
-        async with asyncio.timeout(CONNECT_TIMEOUT_S):
-            sock = await connect(address)
-            try:
-                await _prove(sock, address, token, node, Versions.ours(pickles))
-            except BaseException:
-                sock.close()
-                raise
+        with contextlib.ExitStack() as unproven:
+            async with asyncio.timeout(timeout_s):
+                sock = await _secure(address, credential.pin, unproven)
+                await _prove(sock, address, credential, errand, Versions.ours(pickles))
+                if errand:
+                    await sockets.read(sock, len(RELAYED))
+            unproven.pop_all()
     except OSError as error:
-        reason = error.strerror or str(error) or f"no answer in {CONNECT_TIMEOUT_S:g} s"
+        reason = error.strerror or str(error) or f"no answer in {timeout_s:g} s"
         raise ClusterUnavailable(f"cannot reach {address}: {reason}") from None
     return sock
 
 
-async def connect(address: str) -> socket.socket:
-    loop = asyncio.get_running_loop()
-    targets: list[tuple[int, str | tuple[object, ...]]]
-    if address.startswith("@"):
-        targets = [(socket.AF_UNIX, f"\0{address[1:]}")]
-    else:
-        found = await loop.getaddrinfo(*addresses.split(address), type=socket.SOCK_STREAM)
-        targets = [(family, target) for family, _, _, _, target in found]
-    while True:
-        family, target = targets.pop(0)
-        sock = socket.socket(family)
+async def dial_any(heads: list[str], token: str, pickles: bool = True) -> socket.socket:
+    """The first that answers, which is moved to the front. A standby head does not listen."""
+    failures = []
+    timeout_s = CONNECT_TIMEOUT_S if len(heads) == 1 else ACCEPT_TIMEOUT_S
+    for _ in heads:
         try:
-            addresses.tune(sock)
-            await loop.sock_connect(sock, target)
-        except BaseException as error:
-            sock.close()
-            if not targets or not isinstance(error, OSError):
-                raise
-        else:
+            return await dial(heads[0], token, pickles, timeout_s=timeout_s)
+        except ClusterUnavailable as failure:
+            failures.append(str(failure))
+            heads.append(heads.pop(0))
+    raise ClusterUnavailable("; ".join(failures))
+
+
+async def _secure(address: str, pin: str, unproven: contextlib.ExitStack) -> socket.socket:
+    for by_authority in (False, True)[: 1 + pin.endswith(tls.RENEWABLE)]:
+        sock = unproven.enter_context(await sockets.connect(address))
+        if _is_local(sock) and not (
+            pin and os.environ.get(ALWAYS_TLS_VARIABLE) and address[0] != "@"
+        ):
             return sock
+        if not pin:
+            raise AuthError(
+                f"the token has no pin, so it cannot be used beyond loopback, at {address}"
+            )
+        secure = tls.dialing(by_authority).wrap_socket(
+            sock, server_hostname=addresses.split(address)[0], do_handshake_on_connect=False
+        )
+        with contextlib.suppress(ssl.SSLCertVerificationError):
+            await sockets.attempt(unproven.enter_context(secure), secure.do_handshake)
+            if by_authority or pin.startswith(tls.pin_of(secure.getpeercert(True) or b"")):
+                return secure
+        secure.close()
+    raise AuthError(f"the certificate at {address} is not the one that the token pins")
 
 
-async def _prove(sock: socket.socket, address: str, token: str, node: str, ours: Versions) -> None:
-    magic, challenge = _CHALLENGE.unpack(await _read(sock, _CHALLENGE))
+async def _prove(
+    sock: socket.socket, address: str, token: Token, errand: str, ours: Versions
+) -> None:
+    await sockets.write(sock, _MAGIC)
+    magic, challenge = _CHALLENGE.unpack(await sockets.read(sock, _CHALLENGE.size))
     if magic != _MAGIC:
         raise ConnectionError("what listens there is not ebbtide")
-    nonce = os.urandom(16)
-    response = _RESPONSE.pack(nonce, _proof(token, b"dial", challenge, nonce), *ours, node.encode())
-    await asyncio.get_running_loop().sock_sendall(sock, response)
-    proof, *theirs = _VERDICT.unpack(await _read(sock, _VERDICT))
-    if not hmac.compare_digest(proof, _proof(token, b"accept", challenge, nonce)):
-        raise AuthError(f"the token is not the one that the cluster at {address} holds")
+    nonce = os.urandom(_NONCE_BYTES)
+    proof = _xor(token.key, _sign(token.verifier, b"dial", challenge + nonce))
+    name = token.id.encode(errors="replace") if token.secret else b""  # It may be all secret.
+    await sockets.write(sock, _RESPONSE.pack(nonce, proof, *ours, name, errand.encode()))
+    proof, *theirs = _VERDICT.unpack(await sockets.read(sock, _VERDICT.size))
+    if not hmac.compare_digest(proof, _sign(token.verifier, b"accept", challenge + nonce)):
+        raise AuthError(f"the cluster at {address} does not accept this token")
     ours.check(Versions(*theirs), "this process", f"the cluster at {address}")

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import socket
+import ssl
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,6 +21,8 @@ READ_BYTES = 1024 * 1024
 # Past this much unsent data, whatever feeds the link is paused until it has all gone.
 CONGESTED_BYTES = 4 * 1024 * 1024
 _CLOSE_GRACE_S = 10.0
+_TLS_RECORD_BYTES = 16 * 1024
+_WAITS = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class Link:
@@ -45,19 +48,30 @@ class Link:
         self.fds: deque[int] | None = None  # Set it to accept files, which then gather here.
         self.local = sock.family == socket.AF_UNIX
         self._unsent: deque[tuple[bytes | memoryview, Sequence[int]]] = deque()
-        self._unsent_bytes = 0
+        self.unsent_bytes = 0
         self._streams: deque[Iterator[Message]] = deque()
         self._paused_feeders: set[Link] = set()
+        self._secure = isinstance(sock, ssl.SSLSocket)
+        self._spliced: Link | None = None
         self._writing = False
         self._writable = True
         self._open = True
         sock.setblocking(False)
         self._loop.add_reader(self._fd, self.read)
 
+    @classmethod
+    def splice(cls, one: socket.socket, other: socket.socket, scratch: memoryview) -> None:
+        """Pass bytes both ways, unopened, each no faster than the other side reads."""
+        left: Link = cls(one, scratch, _ignore, lambda: right.close())
+        right: Link = cls(other, scratch, _ignore, left.close)
+        left._spliced, right._spliced = right, left
+
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
+        self._send_bytes(frame(message), fds)
+
+    def _send_bytes(self, data: bytes | memoryview, fds: Sequence[int] = ()) -> None:
         if not self._writable:
             return
-        data: bytes | memoryview = frame(message)
         if not self._unsent:
             sent = self._write(data, fds)
             if sent == len(data) or not self._writable:
@@ -65,7 +79,7 @@ class Link:
             if sent:
                 data, fds = memoryview(data)[sent:], ()
         self._unsent.append((data, [os.dup(fd) for fd in fds]))
-        self._unsent_bytes += len(data)
+        self.unsent_bytes += len(data)
         self._watch_writes(True)
 
     def stream(self, messages: Iterator[Message]) -> None:
@@ -75,7 +89,7 @@ class Link:
 
     @property
     def congested(self) -> bool:
-        return self._unsent_bytes > CONGESTED_BYTES
+        return self.unsent_bytes > CONGESTED_BYTES
 
     def throttle(self, feeder: "Link") -> None:
         """Stop reading from `feeder` for as long as this link is congested."""
@@ -88,15 +102,21 @@ class Link:
         if not self._open:
             return False
         try:
-            if self.fds is None:
+            if self._secure:
+                size = self._read_records()
+            elif self.fds is None:
                 size = self._sock.recv_into(self._scratch)
             else:
                 size = receive_with_files(self._sock, self._scratch, self.fds)
-        except BlockingIOError:
+        except _WAITS:
             return False
         except OSError:
             size = 0
         try:
+            if size and self._spliced is not None:
+                self._spliced._send_bytes(bytes(self._scratch[:size]))
+                self._spliced.throttle(self)
+                return True
             if size:
                 if messages := self._parser.feed(self._scratch[:size]):
                     self._on_messages(messages)
@@ -106,6 +126,15 @@ class Link:
         self.abort()
         self._on_close()
         return False
+
+    def _read_records(self) -> int:
+        """TLS gives one record at a time, and a full one means that more are likely."""
+        size = got = self._sock.recv_into(self._scratch)
+        with contextlib.suppress(OSError):  # The next read meets it again.
+            while got == _TLS_RECORD_BYTES and size + got <= len(self._scratch):
+                got = self._sock.recv_into(self._scratch[size:])
+                size += got
+        return size
 
     def close(self) -> None:
         """Stop reading now, and close once what was sent has been written."""
@@ -133,15 +162,21 @@ class Link:
         self._sock.close()
 
     def _write(self, data: bytes | memoryview, fds: Sequence[int]) -> int:
+        sent = 0
         try:
-            return socket.send_fds(self._sock, [data], fds) if fds else self._sock.send(data)
-        except BlockingIOError:
-            return 0
+            if fds:
+                return socket.send_fds(self._sock, [data], fds)
+            sent = self._sock.send(data)
+            while self._secure and sent < len(data):  # One record at a time.
+                sent += self._sock.send(memoryview(data)[sent:])
+            return sent
+        except _WAITS:
+            return sent
         except OSError:
             # Reading goes on to the end: the peer's last words may still be unread.
             self._stop_writing()
             with contextlib.suppress(OSError):
-                self._sock.shutdown(socket.SHUT_WR)
+                socket.socket.shutdown(self._sock, socket.SHUT_WR)  # Leaves TLS able to read.
             return 0
 
     def _flush(self) -> None:
@@ -151,7 +186,7 @@ class Link:
             if not sent:
                 return
             _close_all(fds)
-            self._unsent_bytes -= sent
+            self.unsent_bytes -= sent
             if sent < len(data):
                 self._unsent[0] = (memoryview(data)[sent:], ())
                 return
@@ -171,7 +206,7 @@ class Link:
         self._streams.clear()
         while self._unsent:
             _close_all(self._unsent.pop()[1])
-        self._unsent_bytes = 0
+        self.unsent_bytes = 0
         self._watch_writes(False)
         self._resume_feeders()
 
@@ -192,3 +227,7 @@ class Link:
 def _close_all(fds: Sequence[int]) -> None:
     for fd in fds:
         os.close(fd)
+
+
+def _ignore(messages: list[Any]) -> None:
+    pass

@@ -5,18 +5,22 @@ import itertools
 import logging
 import mmap
 import socket
+import ssl
 import time
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from ebbtide.model.credentials import Principal
 from ebbtide.model.machine import NEVER, Close, Command, Exit, Machine, Peer, Send
-from ebbtide.wire import handshake
+from ebbtide.wire import handshake, sockets
 from ebbtide.wire.link import READ_BYTES, Link
 
 log = logging.getLogger(__name__)
 M = TypeVar("M", bound=Machine)
 
+# Connections that have not proved a token. Past this, the oldest makes way for the newest.
+MAX_UNPROVEN = 4096
 _ACCEPT_RETRY_S = 0.1
 _TIMER_RESOLUTION_S = 0.001
 
@@ -42,9 +46,7 @@ class Shell(Generic[M]):
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = NEVER
 
-    def attach(self, sock: socket.socket, peer: Peer | None = None) -> Link:
-        if peer is None:
-            peer = next(self._peer_numbers)
+    def attach(self, sock: socket.socket, peer: Peer) -> Link:
         self.links[peer] = Link(
             sock, self.scratch, partial(self.received, peer), partial(self.closed, peer)
         )
@@ -114,26 +116,40 @@ class Shell(Generic[M]):
 
         self.loop.set_exception_handler(stop)
 
-    async def serve(self, listener: socket.socket, token: str) -> None:
+    async def serve(self, listener: socket.socket, context: ssl.SSLContext | None) -> None:
         listener.setblocking(False)
+        unproven: dict[asyncio.Task[None], None] = {}
         with listener:
             while True:
                 try:
-                    sock, _ = await self.loop.sock_accept(listener)
+                    sock, _ = await sockets.attempt(listener, listener.accept)
                 except OSError as error:  # Out of file descriptors, most likely.
                     log.warning("cannot accept a connection: %s", error)
                     await asyncio.sleep(_ACCEPT_RETRY_S)
-                else:
-                    self.spawn(self._admit(sock, token))
+                    continue
+                if len(unproven) >= MAX_UNPROVEN:
+                    next(iter(unproven)).cancel()
+                task = self.spawn(self._admit(sock, context))
+                unproven[task] = None
+                task.add_done_callback(unproven.pop)
+                await asyncio.sleep(0)  # So that a flood of connections holds up nothing else.
 
-    async def _admit(self, sock: socket.socket, token: str) -> None:
-        admitted = False
-        try:
-            admitted = await handshake.accept(sock, token, self.refused)
-        finally:
-            self.attach(sock) if admitted else sock.close()
+    async def _admit(self, sock: socket.socket, context: ssl.SSLContext | None) -> None:
+        if visitor := await handshake.accept(
+            sock, context, self.machine.authenticate, self.refused
+        ):
+            await self.welcome(*visitor)
 
-    def refused(self, node: str, reason: str) -> None:
+    async def welcome(self, sock: socket.socket, principal: Principal, errand: str) -> None:
+        self.admit(sock, principal)
+
+    def admit(self, sock: socket.socket, principal: Principal) -> Link:
+        link = self.attach(sock, peer := next(self._peer_numbers))
+        self.machine.admitted(peer, principal)
+        self.step()
+        return link
+
+    def refused(self, principal: Principal, reason: str) -> None:
         log.warning("refused a connection: %s", reason)
 
     async def close(self) -> None:

@@ -348,3 +348,40 @@ def test_options_that_do_not_apply_are_refused(client):
     ):
         with pytest.raises((TypeError, ValueError)):
             client.options(**options)
+
+
+class Mailbox:
+    def __init__(self):
+        self.letter = None
+
+    async def get(self):
+        while self.letter is None:
+            await asyncio.sleep(0.005)
+        return self.letter
+
+    async def put(self, letter):
+        self.letter = letter
+
+    async def tick(self):
+        self.ticking = asyncio.ensure_future(self.get())
+
+    async def node(self):
+        return ebbtide.context().node_id
+
+
+def test_a_move_does_not_deadlock_calls_that_wait_for_later_ones(start):
+    _, client = start(2, cpu=1)
+    mailbox = client.options(movable=True, concurrency=2).actor(Mailbox)
+    waiting = mailbox.get()
+    drained = client.drain(mailbox.node().result())
+    wait_for(lambda: "moves to" in client.why(mailbox))
+    mailbox.put("hello").result(20)
+    assert waiting.result() == "hello" and drained.result().moved == 1
+
+
+def test_an_actor_is_not_moved_from_under_its_background_tasks(start):
+    _, client = start(2, cpu=1)
+    mailbox = client.options(movable=True).actor(Mailbox)
+    mailbox.tick().result()
+    client.drain(mailbox.node().result())
+    wait_for(lambda: "it has asyncio tasks" in client.why(mailbox))

@@ -126,3 +126,34 @@ def test_what_escapes_in_a_result(client, capsys):
         client.submit(lambda: ebbtide.Client().submit(where)).result()
     client.submit(lambda: ebbtide.Client().submit(print, "from below").result()).result()
     assert capsys.readouterr().out == "from below\n"
+
+
+def test_a_parent_on_a_draining_node_gets_a_node_for_its_actor(start, gate):
+    _, client = start(1, cpu=2)
+    parent = client.submit(lambda: (gate.hold(), WAITS["actor"](ebbtide.Client()))[1])
+    client.drain(gate.wait_for(1)[0][1])
+    wait_for(lambda: client.nodes()[0].state == "draining")
+    gate.open()
+    assert parent.result(20) == 1
+
+
+def test_a_group_that_only_its_waiting_creator_blocks_is_unschedulable(client):
+    with pytest.raises(ebbtide.Unschedulable, match="a group cannot borrow"):
+        client.options(cpu=2).submit(lambda: ebbtide.Client().group([{"cpu": 1}]).wait()).result(20)
+
+
+def test_closing_one_client_leaves_the_calls_of_another(client, gate):
+    def two():
+        held = ebbtide.Client().submit(gate.hold, "held")
+        with ebbtide.Client() as other:
+            results = other.map(echo, range(3))
+        other.shutdown(cancel_futures=True)
+        gate.open()
+        return held.result(), list(results)
+
+    assert client.submit(two).result(20) == ("held", [0, 1, 2])
+
+
+def test_a_coroutine_function_is_a_task_too(client):
+    assert client.submit(asyncio.sleep, 0, "slept").result() == "slept"
+    assert list(client.map(asyncio.sleep, [0, 0], "ab")) == ["a", "b"]

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import psutil
 import pytest
-from support import echo, wait_for
+from support import Counter, echo, wait_for
 
 import ebbtide
 
@@ -92,3 +92,11 @@ def test_a_future_cannot_be_put(client):
     with pytest.raises(TypeError, match="cannot hold a future"):
         client.put([client.submit(echo, 1)])
     assert isinstance(client.put(1), ebbtide.Shared)
+
+
+@linux
+def test_actors_that_are_made_from_one_value_share_it(client):
+    weights = client.put(np.ones(1_000_000))
+    actors = [client.actor(Counter, weights) for _ in range(4)]
+    assert [actor.run(int).result() for actor in actors] == [0] * 4
+    assert len(regions(client.nodes()[0].pid)) == 1

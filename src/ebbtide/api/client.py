@@ -28,6 +28,7 @@ from ebbtide.wire import addresses, tokens
 
 if TYPE_CHECKING:
     from ebbtide.client.mapping import Mapping
+    from ebbtide.client.nested import Scope
     from ebbtide.client.session import Session
     from ebbtide.client.values import Shared
     from ebbtide.wire.archives import Source
@@ -67,18 +68,20 @@ class Client(concurrent.futures.Executor):
         if address is None and _inside_a_worker():
             from ebbtide.api import nested
 
-            self._session = nested.session()
+            scope = nested.scope()
+            self._session: Session = scope.session
+            self._calls: Session | Scope = scope
             return
         if address is None:
             address = os.environ.get(tokens.ADDRESS_VARIABLE) or None
-        self._session = _connect(address, token, limit, upload)
+        self._session = self._calls = _connect(address, token, limit, upload)
         # As with the standard pool, a client that is dropped ends once its calls have finished.
         weakref.finalize(self, self._session.shutdown, wait=False).atexit = False
 
     def options(self, **options: Unpack[Options]) -> Self:
         """A view of this client whose work has these options, on top of any that it has."""
         view = object.__new__(type(self))
-        view._session, view._root = self._session, self._root or self
+        view._session, view._calls, view._root = self._session, self._calls, self._root or self
         view._options = self._options | options
         view._terms = terms_of(view._options)
         view._not_for_tasks = misplaced(view._options, "task")
@@ -89,7 +92,7 @@ class Client(concurrent.futures.Executor):
         """Run `fn(*args, **kwargs)`. A future among the arguments stands for its value."""
         if self._not_for_tasks:
             raise TypeError(self._not_for_tasks)
-        return self._session.submit(self._terms, fn, args, kwargs)
+        return self._calls.submit(self._terms, fn, args, kwargs)
 
     def map(
         self,
@@ -113,7 +116,7 @@ class Client(concurrent.futures.Executor):
         for name, size in (("chunksize", chunksize), ("buffersize", buffersize)):
             if size is not None:
                 checked_count(size, name, least=1)
-        mapping = self._session.mapping(self._terms, fn, iterables, chunksize, buffersize)
+        mapping = self._calls.mapping(self._terms, fn, iterables, chunksize, buffersize)
         results = mapping.results(deadline, return_exceptions)
         if progress:
             results = _with_bar(mapping, results, iterables, progress)
@@ -181,7 +184,7 @@ class Client(concurrent.futures.Executor):
         return self._session.ask(DrainReport, m.DrainNode, _node_id(node), seconds)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        self._session.shutdown(wait, cancel_queued=cancel_futures)
+        self._calls.shutdown(wait, cancel_queued=cancel_futures)
 
     def __exit__(
         self,

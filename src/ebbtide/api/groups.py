@@ -124,7 +124,7 @@ def create(
     shapes, detached = options.bundles_of(bundles, given), bool(given.get("detached"))
     group = Group(new_id("group"), [shape.needs for shape in shapes], session.address, session)
     view = group._follow(known_to_head=False)
-    details = shapes, strategy, detached, options.terms_of(given).fit_timeout
+    details = shapes, strategy, detached, options.terms_of(given).fit_timeout, session.lineage
     group._created = session.ask(None, m.CreateGroup, group.id, *details)
     group._created.when_done(partial(_end_if_refused, view, group._created))
     if detached:

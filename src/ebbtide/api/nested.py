@@ -4,22 +4,26 @@ import os
 import threading
 
 from ebbtide.client import session as sessions
-from ebbtide.client.nested import NestedSession
+from ebbtide.client.nested import NestedSession, Scope
 from ebbtide.client.session import Session
 from ebbtide.model.errors import EbbtideError
 from ebbtide.node import context
 
 _lock = threading.Lock()
-_own: list[Session] = []
+_own: list[NestedSession] = []
 
 
-def session() -> Session:
+def session() -> NestedSession:
     """The one client of this worker, started on first use."""
     assert context.habitat is not None
     with _lock:
         if not _own:
             _own.append(NestedSession(context.habitat))
     return _own[0]
+
+
+def scope() -> Scope:
+    return Scope(session())
 
 
 def session_for(address: str) -> Session:

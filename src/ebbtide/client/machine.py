@@ -188,6 +188,12 @@ class ClientMachine(Machine):
     def why(self, task: Task, question: int, now: float) -> str | None:
         """Why a call has not finished, or None if the head has been asked, under that number."""
         queue = task.queue
+        if (
+            task.lane is not None
+            and task.terms.actor
+            and next(iter(task.lane.sent)) != task.call.id
+        ):
+            return f"it is on node {task.lane.node.id}, behind or beside earlier calls to its actor"
         if task.lane is not None:
             return f"it has been sent to node {task.lane.node.id}, which runs it"
         if queue is None:

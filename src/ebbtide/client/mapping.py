@@ -168,21 +168,29 @@ class Mapping:
     def abandon(self) -> None:
         self._session.withdraw_map(self)
 
+    def wait(self) -> None:
+        """Until all that has been submitted has finished. The results stay, to be read."""
+        while not self.done():
+            self._receive(None)
+
     def _next(self, index: int, deadline: float | None) -> tuple[list[Any], bool]:
         while index not in self._early:
-            waits = self._arrivals.empty()
-            try:
-                if waits:
-                    self._session.wait_begins()
-                timeout = None if deadline is None else max(0.0, deadline - time.monotonic())
-                first, results, mixed = self._arrivals.get(timeout=timeout)
-            except queue.Empty:
-                raise TimeoutError from None
-            finally:
-                if waits:
-                    self._session.wait_ends()
-            self._early[first] = results, mixed
+            self._receive(deadline)
         return self._early.pop(index)
+
+    def _receive(self, deadline: float | None) -> None:
+        waits = self._arrivals.empty()
+        try:
+            if waits:
+                self._session.wait_begins()
+            timeout = None if deadline is None else max(0.0, deadline - time.monotonic())
+            first, results, mixed = self._arrivals.get(timeout=timeout)
+        except queue.Empty:
+            raise TimeoutError from None
+        finally:
+            if waits:
+                self._session.wait_ends()
+        self._early[first] = results, mixed
 
     # The client's thread
 

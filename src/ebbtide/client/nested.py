@@ -4,21 +4,25 @@ While a task waits on it, in whatever way, the task's CPU is lent to the node. A
 before its calls have, so no work is left behind on a worker that could be reaped or drained.
 """
 
+import concurrent.futures
 import functools
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import structs
 
 from ebbtide.client.future import Future, Hook
+from ebbtide.client.mapping import Mapping
 from ebbtide.client.session import Session
 from ebbtide.client.tasks import Task
 from ebbtide.model.errors import EbbtideError
 from ebbtide.model.habitat import Habitat
 from ebbtide.model.options import Terms
 from ebbtide.model.shape import MAX_DEPTH
+
+H = TypeVar("H")
 
 
 class NestedSession(Session):
@@ -64,12 +68,21 @@ class NestedSession(Session):
                 self.post(partial(self._cancel_where, lambda t: t.terms.actor is None, kill=True))
             self.quiet().result()
 
+    def finish(self, made: list[Any], wait: bool, cancel_queued: bool) -> None:
+        """What shutting down means for one `Client`. The connection stays, for the others."""
+        mine = {handle for handle in made if not handle.done()}
+        if mine and cancel_queued:
+            self.post(
+                partial(self._cancel_where, lambda t: t.handle in mine and t.lane is None, False)
+            )
+        for handle in mine if wait else ():
+            if isinstance(handle, Future):
+                concurrent.futures.wait([handle])
+            else:
+                handle.wait()
+
     def shutdown(self, wait: bool, cancel_queued: bool = False, abort: bool = False) -> None:
-        """The connection stays for the worker's next task."""
-        if cancel_queued:
-            self.post(partial(self._cancel_where, lambda task: task.lane is None, kill=False))
-        if wait and not abort:
-            self._settle(True)
+        """It ends with its worker."""
 
     # Lending
 
@@ -98,6 +111,31 @@ class NestedSession(Session):
             if not future.when_done(self.wait_ends):
                 self.wait_ends()
         return super().call_back(callback, future)
+
+
+class Scope:
+    """One `Client`'s use of its worker's session, so that closing it touches only its own calls."""
+
+    def __init__(self, session: NestedSession) -> None:
+        self.session = session
+        self._made: list[Any] = []
+        self._prune_above = 64
+
+    def submit(self, *call: Any) -> Future[Any]:
+        return self._note(self.session.submit(*call))
+
+    def mapping(self, *details: Any) -> Mapping:
+        return self._note(self.session.mapping(*details))
+
+    def _note(self, handle: H) -> H:
+        self._made.append(handle)
+        if (count := len(self._made)) > self._prune_above:
+            self._made[:count] = [made for made in self._made[:count] if not made.done()]
+            self._prune_above = 2 * len(self._made) + 64
+        return handle
+
+    def shutdown(self, wait: bool, cancel_queued: bool = False) -> None:
+        self.session.finish(self._made, wait, cancel_queued)
 
 
 class _Watchers(list[Any]):

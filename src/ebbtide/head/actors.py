@@ -288,6 +288,8 @@ class Actors(Residents[Actor]):
         self.wake_at = now + PROBE_EVERY_S if self._fenced else NEVER
         self._moving = set()
         for node in self.membership.draining:
+            if self.scheduler.ledger.accounts[node].loans:  # A task there waits for work elsewhere.
+                self._moving.add(node)
             for lease in self.scheduler.ledger.on_node[node].values():
                 mover = self.by_lease.get(lease.id)
                 if mover is None or mover.home != lease or not mover.traits.movable:

@@ -32,6 +32,7 @@ class Group(Resident, kw_only=True):
     asked: list[int] = field(default_factory=list)  # The bundle that each part of its gang is for.
     pending: list[Lease] = field(default_factory=list)
     refusal: str | None = None
+    lineage: tuple[int, ...] = ()  # Of its creator, until it is first placed.
 
     @property
     def nodes(self) -> list[str | None]:
@@ -75,6 +76,7 @@ class Groups(Residents[Group]):
                 serial=self._count,
                 strategy=order.strategy,
                 shapes=order.bundles,
+                lineage=order.lineage,
             )
             self.add(group)
             self.follow(group, creator)
@@ -241,6 +243,7 @@ class Groups(Residents[Group]):
         if group.asked:
             parts = (*new.values(), *growth.values())
             request = self.ask(group, parts[0], now)
+            request.lineage, group.lineage = group.lineage, ()
             anchors = tuple(lease.node for lease in kept.values())
             request.gang = Gang(parts, group.strategy, anchors, len(growth))
             whole = [

@@ -30,6 +30,7 @@ from ebbtide.scheduling.scheduler import Scheduler
 DEMAND_EXPIRES_S = 4 * m.DEMAND_BEAT_S
 # Work that has held nothing for this long is checked for whether it ever can.
 STUCK_AFTER_S = 1.0
+WARN_AGAIN_S = 300.0
 CONTENTION_EVERY_S = 0.25
 _LEASE_BITS = 40  # Each epoch has its own range of lease ids.
 
@@ -58,6 +59,7 @@ class HeadMachine(Machine):
         self._peers: dict[Peer, Owner | Session | Pool] = {}
         self._demand_expires: dict[str, float] = {}  # Soonest first.
         self._queries: list[tuple[Owner, m.Question]] = []
+        self._warned: dict[object, float] = {}
         self._stuck_check_at = self._contention_at = 0.0
         self._recovery.restore(state, settings, now)
 
@@ -373,6 +375,7 @@ class HeadMachine(Machine):
         if now < self._stuck_check_at:
             return
         self._stuck_check_at = now + STUCK_AFTER_S / 2
+        self._warned = {key: until for key, until in self._warned.items() if until > now}
         findings: dict[object, str | None] = {}
         for request in list(self.scheduler.waiting.values()):
             served = request.key in self.scheduler.ledger.held or request.borrowing
@@ -384,12 +387,15 @@ class HeadMachine(Machine):
                 request.warning = None
             elif deadlock.blocked_by_ancestors(self.scheduler, request):
                 reason = "the tasks that wait for it hold what it needs, and they lend only CPU"
+                reason += ", which a group cannot borrow" * (request.gang is not None)
                 self.scheduler.condemn(request, f"nothing can fit {request}: {reason}")
             else:
                 wish = request.gang or request.shape
                 if wish not in findings:
                     findings[wish] = self.desk.reports.blockers(request)
-                    if findings[wish] and not request.warning:
+                    fresh = (request.root, wish) not in self._warned
+                    if findings[wish] and fresh:
+                        self._warned[request.root, wish] = now + WARN_AGAIN_S
                         self._warn(request, f"{request} cannot be placed: {findings[wish]}")
                 request.warning = findings[wish]
 

@@ -72,7 +72,9 @@ class Reports:
                 return None  # It has been told to end.
         if not names:
             return None
-        return f"the room is held by {_some(names)}, and the cluster cannot grow"
+        return (
+            f"the room is held by {_some(list(dict.fromkeys(names)))}, and the cluster cannot grow"
+        )
 
     def why_resident(self, residents: Residents[Any], name: str, now: float) -> str:
         resident = residents.all.get(name)
@@ -123,6 +125,8 @@ class Reports:
         if member.state is NodeState.DRAINING:
             running = self._membership.sessions[member.id].tally.running
             rest = f"{running} still running" if running else "a client has yet to confirm results"
+            if loans := len(self._scheduler.ledger.accounts[member.id].loans):
+                rest += f", of which {loans} waiting for other work"
             rest = about or rest
             return f"{member.id} has been draining for {waited:.1f} s ({member.reason}): {rest}"
         if leases:

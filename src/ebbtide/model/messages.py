@@ -190,6 +190,7 @@ class Recipe(Part):
     function: int
     payload: bytes
     values: dict[int, bytes]
+    asynchronous: bool = False  # For one that has moved: it is unpickled on an event loop.
 
 
 class ActorInfo(Part):
@@ -249,6 +250,7 @@ class CreateGroup(Question):
     strategy: Strategy
     detached: bool
     fit_timeout_s: float | None
+    lineage: tuple[int, ...] = ()
 
 
 class ResizeGroup(Question):

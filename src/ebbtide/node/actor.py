@@ -38,7 +38,8 @@ class Actor:
         recipe, values = order.recipe, self._values[order.recipe.creator]
         self._environment, self._concurrency = recipe.environment, order.concurrency
         for key, data in recipe.values.items():
-            values.store(key, data)
+            if data:  # A large one has come ahead, in shared memory.
+                values.store(key, data)
         references.here.load = values.load
         try:
             self._make(recipe, values)
@@ -54,16 +55,16 @@ class Actor:
     def _make(self, recipe: m.Recipe, values: Values) -> None:
         if recipe.function:
             cls, (args, kwargs) = values.load(recipe.function), unpack(recipe.payload)
-            self._choose_threads(cls)
+            self._choose_threads(bool(inspect.getmembers_static(cls, _is_async)))
             self._instance = self._in_its_thread(lambda: cls(*args, **kwargs or {}))
             return
-        self._instance, classes = unpack(recipe.payload)
-        self._choose_threads(type(self._instance))
+        self._choose_threads(recipe.asynchronous)
+        self._instance, classes = self._in_its_thread(lambda: unpack(recipe.payload))
         for caller, versions in classes.items():
             self._values[caller].classes |= {version.cls: version for version in versions}
 
-    def _choose_threads(self, cls: type) -> None:
-        if inspect.getmembers_static(cls, _is_async):
+    def _choose_threads(self, asynchronous: bool) -> None:
+        if asynchronous:
             self._loop = asyncio.new_event_loop()
             threading.Thread(target=self._loop.run_forever, daemon=True).start()
         elif self._concurrency > 1:
@@ -158,12 +159,22 @@ class Actor:
         answer = m.ActorPacked(order.lease, order.move, None)
         if self._habitat.busy():
             answer.obstacle, answer.passing = "calls that it made have not finished", True
+        elif (
+            self._loop
+            and not hasattr(self._instance, "__setstate__")
+            and self._has_background_tasks()
+        ):
+            answer.obstacle = "it has asyncio tasks, and no __setstate__ to start them again"
+            answer.passing = True
         else:
             try:
                 answer.recipe = self._in_its_thread(self._recipe)
             except BaseException as error:
                 answer.obstacle = _printable(f"pickling it raised {error!r}")
         self._replies.conclude(answer)
+
+    def _has_background_tasks(self) -> bool:
+        return bool(self._in_its_thread(lambda: len(asyncio.all_tasks()) > 1))
 
     def _recipe(self) -> m.Recipe:
         classes = {caller: list(values.classes.values()) for caller, values in self._values.items()}
@@ -174,7 +185,7 @@ class Actor:
                 raise ValueError(f"its state takes {size}, and the limit for a move is {limit}")
             packed = b"".join(packed.chunks)
         assert self._environment is not None
-        return m.Recipe("", self._environment, 0, packed, {})
+        return m.Recipe("", self._environment, 0, packed, {}, self._loop is not None)
 
 
 def _is_async(member: Any) -> bool:

@@ -9,14 +9,17 @@ from msgspec import structs
 
 from ebbtide.model import messages as m
 from ebbtide.model.credentials import Token, user_of
-from ebbtide.model.machine import HEAD, Peer, Send
+from ebbtide.model.machine import HEAD, NEVER, Peer, Send
 from ebbtide.node.pool import Pool
 from ebbtide.node.port import Pace, Port
-from ebbtide.node.records import Owner, Position, Verdict, Worker
+from ebbtide.node.records import Begin, Owner, Position, Verdict, Worker
 from ebbtide.scheduling.ledger import Lease
 
 # What it prints while it has no caller is kept for the next one, up to this many writes.
 MAX_UNSEEN_OUTPUT = 64
+# Concurrent calls may be waiting for later ones, so a pause for a move gives up, and doubles.
+FIRST_PAUSE_S = 0.25
+MAX_PAUSE_S = 64.0
 
 
 class Phase(Enum):
@@ -62,6 +65,8 @@ class Host:
         self._concurrency = 1
         self._pack: m.PackActor | None = None
         self._final = False
+        self._pause_s = FIRST_PAUSE_S
+        self.resume_at = NEVER
         self.death: m.ActorDied | None = None
         self._latest: Caller | None = None
         self._unseen: deque[m.Output] = deque(maxlen=MAX_UNSEEN_OUTPUT)
@@ -82,11 +87,12 @@ class Host:
             worker = self.worker = self.pool.take(self.lease)
             worker.holder, worker.seat = self, self._seat
             self.pool.set_up(worker, order.recipe.environment)
-            self.pool.commands.append(Send(worker.id, structs.replace(order, seat=self._seat)))
+            self.pool.commands.append(Begin(worker.id, structs.replace(order, seat=self._seat)))
 
-    def pause(self, order: m.PackActor) -> None:
+    def pause(self, order: m.PackActor, now: float) -> None:
         if self.phase is Phase.SERVING:
             self.phase, self._pack = Phase.PAUSING, order
+            self.resume_at = now + self._pause_s if self._concurrency > 1 else NEVER
             self.revoke()
 
     def resume(self) -> None:
@@ -197,6 +203,14 @@ class Host:
         if self.phase is Phase.PAUSING and not self.sent and self._pack is not None:
             self.phase = Phase.PAUSED
             self.pool.commands.append(Send(worker.id, self._pack))
+        if now >= self.resume_at:
+            self.resume_at = NEVER
+            if self.phase is Phase.PAUSING and self._pack is not None:
+                self.phase, self._pause_s = Phase.SERVING, min(MAX_PAUSE_S, 2 * self._pause_s)
+                busy = "it has not yet been between calls"
+                self.pool.commands.append(
+                    Send(HEAD, m.ActorPacked(self.lease.id, self._pack.move, None, busy, True))
+                )
         limit = self._pace.depth if self._concurrency == 1 else self._concurrency
         feeding = self.phase is Phase.SERVING and not worker.revoking
         stirred, self.stirred, served = self.stirred, {}, []

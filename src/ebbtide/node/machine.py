@@ -111,7 +111,7 @@ class NodeMachine(Machine):
                 self._recalls = set(leases)
                 self._apply_recalls(list(self.lanes))
             case m.StartActor() | m.PackActor() | m.ResumeActor() if message.lease in self.hosts:
-                self._direct(self.hosts[message.lease], message)
+                self._direct(self.hosts[message.lease], message, now)
             case m.Amend(lease, shape, cards, absorbs):
                 if absorbs in self.ledger.leases:
                     self.ledger.release(absorbs)
@@ -162,7 +162,7 @@ class NodeMachine(Machine):
         self._recalls = set()
         self._apply_recalls(list(self.lanes))
 
-    def unpacked(self, digest: str) -> None:
+    def unpacked(self, digest: str, now: float) -> None:
         attaches = [owner.attach for owner in self.owners.values() if owner.attach]
         environments = [a.environment for a in attaches] + [
             w.environment for w in self.pool.workers.values()
@@ -175,7 +175,7 @@ class NodeMachine(Machine):
             self._unpark(owner)
         deferred, self._deferred = self._deferred, []
         for order in (order for order in deferred if order.lease in self.hosts):
-            self._direct(self.hosts[order.lease], order)
+            self._direct(self.hosts[order.lease], order, now)
 
     def _consider(self, proposal: m.Proposal, now: float) -> None:
         self._seen, shape = proposal.lease, proposal.shape
@@ -220,14 +220,17 @@ class NodeMachine(Machine):
         self._stirred[lane] = None
         self._review_at = min(self._review_at, now + REVIEW_EVERY_S)
 
-    def _direct(self, host: Host, order: m.StartActor | m.PackActor | m.ResumeActor) -> None:
+    def _direct(
+        self, host: Host, order: m.StartActor | m.PackActor | m.ResumeActor, now: float
+    ) -> None:
         if isinstance(order, m.StartActor):
             if self._uploads.ready(order.recipe.environment.upload):
                 host.start(order)
             else:
                 self._deferred.append(order)
         elif isinstance(order, m.PackActor):
-            host.pause(order)
+            host.pause(order, now)
+            self._timer_at = min(self._timer_at, host.resume_at)
         else:
             host.resume()
         self._stirred[host] = None
@@ -536,6 +539,11 @@ class NodeMachine(Machine):
                     self._end(lease, reason)
             return
         self._timer_at = min(self._timer_at, self._deadline)
+        for host in self.hosts.values() if self.tally is not None else ():
+            if now >= host.resume_at:
+                self._stirred[host] = None
+            else:
+                self._timer_at = min(self._timer_at, host.resume_at)
         for worker in (worker for lane in self.lanes for worker in lane.workers):
             if now < worker.deadline:
                 self._timer_at = min(self._timer_at, worker.deadline)

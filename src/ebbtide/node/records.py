@@ -53,6 +53,11 @@ class Share(Command):
     data: Any
 
 
+class Begin(Command):
+    worker: str
+    order: m.StartActor
+
+
 class Dispatch(Command):
     worker: str
     work: m.Work

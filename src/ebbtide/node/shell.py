@@ -8,21 +8,32 @@ import socket
 from collections import deque
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from msgspec import Struct, field
 
 from ebbtide.model import messages as m
 from ebbtide.model.credentials import Principal
-from ebbtide.model.machine import Close, Exit, Peer, ProtocolError
+from ebbtide.model.machine import Close, Exit, Peer, ProtocolError, Send
 from ebbtide.model.resources import MEMORY
 from ebbtide.node import forkserver
 from ebbtide.node.board import CALL, MAX_WORKERS, Board, Tickets
 from ebbtide.node.machine import NodeMachine
 from ebbtide.node.memory import Candidate, MemoryGuard
-from ebbtide.node.records import Discard, Dispatch, Fork, Kill, PostDraining, Revoke, Share, Unpack
+from ebbtide.node.records import (
+    Begin,
+    Discard,
+    Dispatch,
+    Fork,
+    Kill,
+    PostDraining,
+    Revoke,
+    Share,
+    Unpack,
+)
 from ebbtide.wire import archives
 from ebbtide.wire.link import Link
-from ebbtide.wire.regions import Region
+from ebbtide.wire.regions import MIN_REGION_BYTES, Region
 from ebbtide.wire.shell import Shell
 
 log = logging.getLogger(__name__)
@@ -37,6 +48,7 @@ class Process(Struct):
     tickets: Tickets | None = None
     pipes: dict[int, int] = field(default_factory=dict)  # The stream that each one carries.
     pid: int | None = None
+    regions: list[Region] = field(default_factory=list)  # Those that its actor was made from.
 
 
 class NodeShell(Shell[NodeMachine]):
@@ -55,10 +67,12 @@ class NodeShell(Shell[NodeMachine]):
         self._processes: dict[str, Process] = {}
         self._free_cells = list(range(MAX_WORKERS))[::-1]
         self._arriving: dict[Peer, Region] = {}  # A peer sends one large value at a time.
+        self._recipe_values: WeakValueDictionary[tuple[str, int], Region] = WeakValueDictionary()
         self._watching_memory = False
         self.effects |= {
             Dispatch: self._dispatch,
             Share: self._share,
+            Begin: self._begin,
             Revoke: self._revoke,
             Fork: lambda command: self._fork(command.worker),
             Kill: lambda command: self._server.send(m.KillWorker(command.worker)),
@@ -136,6 +150,19 @@ class NodeShell(Shell[NodeMachine]):
         if link := self.links.get(command.worker):
             link.send(work)
 
+    def _begin(self, command: Begin) -> None:
+        """Actors that are made from the same large value share one copy of it."""
+        recipe = command.order.recipe
+        for key, data in list(recipe.values.items()):
+            if len(data) >= MIN_REGION_BYTES:
+                if (region := self._recipe_values.get((recipe.creator, key))) is None:
+                    region = self._recipe_values[recipe.creator, key] = Region.create()
+                    region.write(0, [data])
+                self._processes[command.worker].regions.append(region)
+                self._share(Share(command.worker, recipe.creator, key, region))
+                recipe.values[key] = b""
+        self._send(Send(command.worker, command.order))
+
     def _share(self, command: Share) -> None:
         if link := self.links.get(command.worker):
             if isinstance(command.data, Region):
@@ -152,7 +179,7 @@ class NodeShell(Shell[NodeMachine]):
             await asyncio.to_thread(archives.unpack, upload.archive, folder, upload.digest)
         except Exception as error:  # Its calls go ahead, and say which import fails.
             log.warning("could not unpack an upload: %r", error)
-        self.machine.unpacked(upload.digest)
+        self.machine.unpacked(upload.digest, self.now())
         self.step()
 
     def _take_back(self, worker: str, final: bool) -> tuple[int, tuple[int, int] | None]:

@@ -3,6 +3,7 @@
 Each result is written as soon as it is ready, so a crash can cost only the call that was running.
 """
 
+import asyncio
 import importlib
 import os
 import socket
@@ -11,6 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from types import CoroutineType
 from typing import Any
 
 from ebbtide.model import messages as m
@@ -139,6 +141,8 @@ class Worker:
             if call.span is None:
                 args, kwargs = arguments
                 result = function(*args, **kwargs) if kwargs else function(*args)
+                if type(result) is CoroutineType:
+                    result = asyncio.run(result)
                 data = replies.result(values, caller, call, result)
             else:
                 results, plain = self._run_chunk(values, call, function, *arguments)
@@ -175,6 +179,7 @@ class Worker:
                     item = unpack(item[0])
                 result = function(*item) if star else function(item)
                 if type(result) not in ATOMS and not is_flat(result):
+                    result = asyncio.run(result) if type(result) is CoroutineType else result
                     plain, result = False, seal(self._replies.pack(values, result))
             except BaseException as error:
                 plain, result = False, self._replies.capture(values, error)

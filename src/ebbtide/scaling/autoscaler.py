@@ -35,7 +35,7 @@ class Holds(Struct):
     """What actors mean for the nodes that they are on."""
 
     fixed: Collection[str]  # An actor there cannot move.
-    moving: set[str]  # It drains, and an actor needs somewhere to go.
+    moving: set[str]  # It drains, but cannot finish until something has another node.
 
 
 def plan(fleet: Fleet, scheduler: Scheduler, holds: Holds, now: float) -> Plan:
@@ -124,7 +124,7 @@ class _Planner:
     def _may_launch(self, pool: Pool) -> int:
         if not pool.reachable or not self._reached(pool.retry_at):
             return 0
-        # A node cannot leave before its actors have moved, so it must not block their new one.
+        # A node cannot leave before then, so it must not block that other node's launch.
         return max(0, pool.maximum - len(pool.members.keys() - self._holds.moving))
 
     def _launch(self, pool: Pool, reason: str, account: Account | None = None) -> Account:

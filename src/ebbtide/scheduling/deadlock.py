@@ -10,9 +10,14 @@ from ebbtide.scheduling.scheduler import Scheduler
 
 
 def blocked_by_ancestors(scheduler: Scheduler, request: Request) -> bool:
-    """They wait for it, and they lend it only CPU."""
-    return bool(request.lineage) and not fits_beside(
-        scheduler, request, lambda lease: lease.id in request.lineage, lent=resources.CPU
+    """They wait for it, and they lend only CPU: to a group, not even that."""
+    if request.gang is None:
+        ancestors, lent = set(request.lineage), resources.CPU
+    else:  # They may be about to end without waiting, which a loan rules out.
+        loans = (loan for account in scheduler.ledger.accounts.values() for loan in account.loans)
+        ancestors, lent = {loan.lease for loan in loans}.intersection(request.lineage), ""
+    return bool(ancestors) and not fits_beside(
+        scheduler, request, lambda n: n.id in ancestors, lent
     )
 
 

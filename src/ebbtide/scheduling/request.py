@@ -36,6 +36,10 @@ class Request(Struct, eq=False):
         return root_of(self.key[0])
 
     @property
+    def line(self) -> object:
+        return self.key if self.shape.kind == "task" else (self.root, self.gang or self.shape)
+
+    @property
     def shapes(self) -> tuple[Shape, ...]:
         return self.gang.shapes if self.gang else (self.shape,)
 

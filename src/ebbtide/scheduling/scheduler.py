@@ -7,7 +7,9 @@ look at infeasible requests; only a change in what is on offer does.
 
 import heapq
 import itertools
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from ebbtide.model import resources
 from ebbtide.model.machine import NEVER
@@ -39,6 +41,9 @@ class Scheduler:
         self.vacated: list[Lease] = []  # Resident leases that have ended, for their owners to see.
         self._claimants: dict[RequestKey, str] = {}
         self._by_owner: dict[str, set[RequestKey]] = {}
+        self._by_group: dict[str, Queue] = {}
+        # Waiting requests that are alike stand in one line, and a pass looks only at its front.
+        self._lines: dict[object, OrderedDict[RequestKey, Request]] = {}
         self._bundles: dict[str, list[Account]] = {}  # Where each group's work can go now.
         self._emptying: dict[Account, None] = {}
         self._overdrawn: dict[Account, None] = {}
@@ -65,19 +70,23 @@ class Scheduler:
             request = self.requests.get(key)
             if request is None:
                 request = self.requests[key] = Request(key, want.shape, now, next(self._serials))
+                if want.shape.group is not None:
+                    self._by_group.setdefault(want.shape.group, {})[key] = request
             request.oldest_at, request.duration_s = now - want.age_s, want.duration_s
             request.lineage, request.borrowing = want.lineage, want.borrowing
             if request.wanted != want.count:
                 request.wanted = want.count
                 self._enqueue(request)
         for key in self._by_owner.pop(owner, set()) - keys:
-            self._dequeue(self.requests.pop(key))
+            self._dequeue(request := self.requests.pop(key))
+            if request.shape.group is not None:
+                _remove(self._by_group, request.shape.group, key)
         if keys:
             self._by_owner[owner] = keys
 
     def ask_once(self, owner: str, shape: Shape, now: float) -> Request:
         """The one request of an actor or a group. It is dropped when it is granted."""
-        number = next(self._serials)
+        number = next(self._lease_ids)  # Unlike a serial, it is new after a restart too.
         self.set_demand(owner, [Want(number, shape, 1, 0.0, None)], now)
         return self.requests[owner, number]
 
@@ -97,10 +106,7 @@ class Scheduler:
             del self.offers.groups[group], self._bundles[group]
         else:
             self.offers.groups[group], self._bundles[group] = bundles, places
-        self._due = True
-        for queue in (self.infeasible, self.waiting):
-            for request in [request for request in queue.values() if request.shape.group == group]:
-                self._enqueue(request)
+        self._judge_again(self._by_group.get(group, {}))
 
     def add_node(self, account: Account) -> None:
         self.ledger.add_node(account)
@@ -158,7 +164,8 @@ class Scheduler:
             return []
         self._sort_ready()
         claims = Claims(self.ledger, self.requests, now)
-        heap = [self._rank(request, claims) for request in self.waiting.values()]
+        heap = [self._rank(next(iter(line.values())), claims) for line in self._lines.values()]
+        claimed: dict[object, Iterator[Request]] = {}
         heapq.heapify(heap)
         grants: list[Grant] = []
         full: set[object] = set()  # Room only shrinks during a pass, so a refusal stands.
@@ -169,14 +176,20 @@ class Scheduler:
             if leases is None:
                 full.add(wish)
                 claims.stake(request, places)
+                if request.key in claims.claimants:  # Then the next in line may have a claim too.
+                    line = itertools.islice(self._lines[request.line].values(), 1, None)
+                    if behind := next(claimed.setdefault(request.line, line), None):
+                        heapq.heappush(heap, self._rank(behind, claims))
                 continue
             grants.append((request, leases))
             if request.shape.kind != "task":
                 self.set_demand(request.owner, [], now)
+                if rest := self._lines.get(request.line):
+                    heapq.heappush(heap, self._rank(next(iter(rest.values())), claims))
             elif self.missing(request):
                 heapq.heappush(heap, self._rank(request, claims))
             else:
-                del self.waiting[request.key]
+                self._dequeue(request)
         self._conclude(claims, now)
         return grants
 
@@ -264,7 +277,9 @@ class Scheduler:
             if wish not in feasible:
                 feasible[wish] = self.offers.feasible(request)
             if feasible[wish]:
-                self.waiting[key] = request
+                self.waiting[key] = self._lines.setdefault(request.line, OrderedDict())[key] = (
+                    request
+                )
             else:
                 self.infeasible[key] = request
                 self.verdicts_changed.add(request.owner)
@@ -283,15 +298,23 @@ class Scheduler:
     def _dequeue(self, request: Request) -> None:
         self._due = True
         self.ready.pop(request.key, None)
-        self.waiting.pop(request.key, None)
+        if self.waiting.pop(request.key, None):
+            _remove(self._lines, request.line, request.key)
         if self.infeasible.pop(request.key, None):
             self.verdicts_changed.add(request.owner)
 
     def check(self) -> None:
         self.ledger.check()
+        assert sorted(key for line in self._lines.values() for key in line) == sorted(self.waiting)
         queued = [*self.ready, *self.waiting, *self.infeasible]
         lacking = [key for key, request in self.requests.items() if self.missing(request) > 0]
         assert sorted(queued) == sorted(lacking), f"queued {queued}, but lacking {lacking}"
+
+
+def _remove(index: dict[Any, Any], heading: object, key: RequestKey) -> None:
+    del index[heading][key]
+    if not index[heading]:
+        del index[heading]
 
 
 def _repayment(account: Account) -> Iterator[int]:

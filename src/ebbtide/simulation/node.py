@@ -7,7 +7,7 @@ from ebbtide.model import resources
 from ebbtide.model.machine import HEAD, Command, Send
 from ebbtide.model.nodes import NodeInfo
 from ebbtide.node.machine import NodeMachine
-from ebbtide.node.records import Dispatch, Fork, Kill, PostDraining, Revoke, Share
+from ebbtide.node.records import Begin, Dispatch, Fork, Kill, PostDraining, Revoke, Share
 from ebbtide.simulation.network import Process
 from ebbtide.simulation.worker import LOCAL_S, SimWorker
 
@@ -58,6 +58,8 @@ class SimNode(Process[NodeMachine]):
                 self.workers[name].loaded.add((caller, key))
             case Send(str() as name, message) if name in self.workers:
                 self.workers[name].hear(message)
+            case Begin(name, order):
+                self.workers[name].hear(order)
             case Revoke(name):
                 self.machine.revoked(name, *self.workers[name].take_back(final=False))
                 self.network.after(0, self.step)

@@ -59,37 +59,52 @@ class Standing:
     def __init__(self, folder):
         self.folder = folder
         self.processes = []
+        self.address = "127.0.0.1:0"
 
-    def spawn(self, *args):
-        process = subprocess.Popen(self.command(*args), stderr=subprocess.PIPE, text=True)
+    def command(self, *args, state="state"):
+        folder = ("--state-dir", self.folder / state) if state else ()
+        return [sys.executable, "-m", "ebbtide", *args, *folder]
+
+    def spawn(self, *args, state="state", **env):
+        command = self.command(*args, state=state)
+        process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | env)
         self.processes.append(process)
         return process
 
-    def command(self, *args):
-        return [sys.executable, "-m", "ebbtide", *args, "--state-dir", self.folder / "state"]
-
-    def head(self, config=""):
-        (self.folder / "head.toml").write_text(config)
-        head = self.spawn("head", "--listen", "127.0.0.1:0", "--config", self.folder / "head.toml")
+    def head(self, config=None, *args, state="state"):
+        """Start a head or, on the same address and with the same config, its successor."""
+        path = self.folder / "head.toml"
+        if config is not None or not path.exists():
+            path.write_text(config or "")
+        head = self.spawn("head", "--listen", self.address, "--config", path, *args, state=state)
         self.address = head.stderr.readline().split("listening on ")[1].split(";")[0]
-        self.token = (self.folder / "state/token").read_text()
+        self.token = (self.folder / state / "token").read_text()
         return head
 
-    def node(self, *args):
-        return self.spawn("node", "--address", self.address, *args)
+    def node(self, *args, token=None, **env):
+        env["EBBTIDE_TOKEN"] = token or self.token
+        return self.spawn("node", "--address", self.address, *args, state=None, **env)
 
-    def run(self, *args):
-        command = self.command(*args, "--address", self.address)
-        return subprocess.run(command, capture_output=True, text=True)
+    def run(self, *args, token=None):
+        command = self.command(*args, "--address", self.address, state=None)
+        env = os.environ | {"EBBTIDE_TOKEN": token or self.token}
+        return subprocess.run(command, capture_output=True, text=True, env=env)
 
-    def client(self):
-        return ebbtide.Client(self.address, token=self.token)
+    def create_token(self, name, role="user"):
+        return self.run("token", "create", name, "--role", role).stdout.strip()
+
+    def client(self, token=None, **options):
+        return ebbtide.Client(self.address, token=token or self.token, **options)
 
 
 @pytest.fixture
 def standing(tmp_path):
     cluster = Standing(tmp_path)
     yield cluster
+    running = [process for process in cluster.processes if process.poll() is None]
+    family = [child for p in running for child in psutil.Process(p.pid).children(recursive=True)]
+    for process in (*running, *family):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
     for process in cluster.processes:
-        process.terminate()
-        process.communicate()
+        assert "Traceback" not in process.communicate()[1]

@@ -6,6 +6,7 @@ import sys
 import textwrap
 
 import pytest
+from msgspec import structs
 
 from ebbtide.client import losses
 from ebbtide.client.actor_calls import ActorCalls
@@ -14,7 +15,11 @@ from ebbtide.head.actors import Actors
 from ebbtide.head.groups import Groups
 from ebbtide.head.machine import HeadMachine
 from ebbtide.head.membership import Membership
+from ebbtide.head.recovery import Recovery
 from ebbtide.managers.machine import ManagerMachine
+from ebbtide.model import messages as m
+from ebbtide.model.machine import HEAD, Close
+from ebbtide.model.tether import Tether
 from ebbtide.node.host import Host
 from ebbtide.node.lane import Lane
 from ebbtide.node.loans import Loans
@@ -22,6 +27,7 @@ from ebbtide.node.machine import NodeMachine
 from ebbtide.node.port import Port
 from ebbtide.scheduling import placement
 from ebbtide.simulation import faults
+from ebbtide.simulation.world import node_type
 
 SEEDS = int(os.environ.get("EBBTIDE_SEEDS", 120))
 
@@ -59,7 +65,7 @@ BUGS = {
     ),
     "a dead client's demand stays": (
         HeadMachine,
-        "_owner_gone",
+        "_owner_left",
         "self._set_demand(owner.id, [], now)",
         "pass",
     ),
@@ -103,6 +109,24 @@ BUGS = {
         " and not local and not scheduler.ledger.leases",
         "",
     ),
+    "the head sends before it commits": (
+        HeadMachine,
+        "decide",
+        "self.commands.insert(0, ",
+        "self.commands.append(",
+    ),
+    "a node's leases are not adopted": (
+        Recovery,
+        "adopt_reported",
+        "self._scheduler.adopt(lease)",
+        "pass",
+    ),
+    "lost orders to end are not repeated": (
+        Recovery,
+        "adopt_reported",
+        "and not wanted",
+        "and False",
+    ),
 }
 
 
@@ -127,5 +151,16 @@ def test_a_planted_bug_is_found(bug, monkeypatch):
     exec(source.replace(right, wrong), vars(sys.modules[function.__module__]), scope)
     monkeypatch.setattr(owner, name, scope[name])
     with pytest.raises(faults.SimulationFailure, match=r"seed \d+ failed"):
-        for seed in range(200):
+        for seed in range(1000):
             faults.run(seed)
+
+
+def test_an_older_head_is_refused():
+    terms = m.Welcome("x", "cluster", 5, True, 1, 8, 0, 100)
+    tether = Tether(commands := [])
+    assert tether.welcomed(terms, 0)
+    assert not tether.welcomed(structs.replace(terms, epoch=4), 1) and commands == [Close(HEAD)]
+    manager = ManagerMachine(node_type(), 1, 0, durable=True)
+    for epoch, node in ((5, "new"), (4, "old")):
+        manager.receive(HEAD, [m.Orders(epoch, [node], [], [])], 0)
+    assert list(manager.instances) == ["new"]

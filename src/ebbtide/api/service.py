@@ -45,8 +45,8 @@ class Service(msgspec.Struct):
     pin: str = ""
 
 
-def new_cluster(certificate: str = "") -> records.Cluster:
-    return records.Cluster(os.urandom(3).hex(), os.urandom(32).hex(), 0, certificate)
+def new_cluster() -> records.Cluster:
+    return records.Cluster(os.urandom(3).hex(), os.urandom(32).hex())
 
 
 def run(service: Service) -> Exit:

@@ -42,10 +42,11 @@ def run(
         for name in _SECRET_VARIABLES:
             os.environ.pop(name, None)
         with contextlib.closing(opened):
-            if not state.cluster:
-                state.cluster[""] = service.new_cluster(tls.generate())
-                opened.commit([("cluster", "", state.cluster[""])])
-            context, pin = own or tls.serving(state.cluster[""].certificate)
+            cluster = state.cluster.setdefault("", service.new_cluster())
+            if not cluster.certificate:
+                cluster.certificate = tls.generate()
+                opened.commit([("cluster", "", cluster)])
+            context, pin = own or tls.serving(cluster.certificate)
             listener = addresses.listen(listen)
             _provide_admin_token(folder, state, opened, pin)
             log.info(

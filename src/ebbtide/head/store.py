@@ -119,23 +119,18 @@ def open_sqlite(folder: Path) -> tuple[Store, State]:
     path = folder / FILE_NAME
     if not path.exists():
         path.touch(mode=0o600)
-
-    def connect(mode: str) -> Store:
-        uri = f"{path.absolute().as_uri()}?mode={mode}"
-        return Store(
-            sqlite3.connect(uri, uri=True, isolation_level=None), str(path), "?", sqlite3.Error
-        )
-
-    with contextlib.closing(connect("ro")) as reader, reader._explained():  # This changes nothing.
-        if (verdict := reader._run("PRAGMA quick_check").fetchone()[0]) != "ok":
+    elif not path.stat().st_size and (folder / "token").exists():  # That follows the first commit.
+        raise StoreError(f"the store in {path} is damaged: it is empty")
+    store = Store(sqlite3.connect(path, isolation_level=None), str(path), "?", sqlite3.Error)
+    with contextlib.ExitStack() as refused, store._explained():
+        refused.callback(store.close)
+        if (verdict := store._run("PRAGMA quick_check").fetchone()[0]) != "ok":
             raise StoreError(f"the store in {path} is damaged: {verdict}")
-        version = reader.version(bool(reader._run("SELECT 1 FROM sqlite_master").fetchone()))
-        if version == len(MIGRATIONS):
-            reader.read()
-    store = connect("rw")
-    with store._explained():
-        store._run("PRAGMA journal_mode = WAL")
+        version = store.version(bool(store._run("SELECT 1 FROM sqlite_master").fetchone()))
+        # Not a write-ahead log: this way the one file is the whole store, to copy or to check.
+        store._run("PRAGMA journal_mode = TRUNCATE")
         store._run("PRAGMA synchronous = FULL")
+        refused.pop_all()
     return store, store.take_over(version)
 
 

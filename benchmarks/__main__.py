@@ -23,16 +23,27 @@ def names_from(known: Collection[str]) -> Callable[[str], list[str]]:
     return parse
 
 
+def available(names: list[str], reason_to_skip: Callable[[str], str | None]) -> list[str]:
+    kept = []
+    for name in names:
+        if reason := reason_to_skip(name):
+            print(f"Skipped {name}: {reason}.")
+        else:
+            kept.append(name)
+    return kept
+
+
 def main() -> int:
     workloads = load_workloads()
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks", description="Compare ebbtide with its peers."
     )
-    for flag, known in (("--only", workloads), ("--systems", SYSTEMS)):
+    usual = [name for name, workload in workloads.items() if not workload.on_request]
+    for flag, known, default in (("--only", workloads, usual), ("--systems", SYSTEMS, SYSTEMS)):
         parser.add_argument(
             flag,
             type=names_from(known),
-            default=list(known),
+            default=list(default),
             metavar="NAME,...",
             help=f"any of: {', '.join(known)}",
         )
@@ -43,16 +54,12 @@ def main() -> int:
     if args.json and not args.json.parent.is_dir():
         parser.error(f"--json: there is no directory {args.json.parent}")
 
-    systems = []
-    for name in args.systems:
-        if reason := runner.reason_to_skip(name):
-            print(f"Skipped {name}: {reason}.")
-        else:
-            systems.append(name)
+    systems = available(args.systems, runner.reason_to_skip)
+    chosen = available(args.only, lambda name: workloads[name].reason_to_skip())
 
     # Unwind as for Ctrl-C, so that the running trial's processes are ended too.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    results = [runner.run(workloads[name], systems, args.quick) for name in args.only]
+    results = [runner.run(workloads[name], systems, args.quick) for name in chosen]
     print(report.as_text(results, systems, quick=args.quick, markdown=args.markdown))
     if args.json:
         data = report.as_data(results, systems, quick=args.quick)

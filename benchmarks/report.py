@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from benchmarks.runner import Result
-from benchmarks.spec import COMPARISONS, SUBJECT, Limit, Metric, Ratio
+from benchmarks.spec import COMPARISONS, Limit, Metric, Ratio
 from benchmarks.systems import SYSTEMS
 
 
@@ -26,12 +26,12 @@ class Row:
 
     @property
     def ratio(self) -> float | None:
-        ours, theirs = self.median(SUBJECT), self.median(self.metric.baseline)
+        ours, theirs = self.median(self.metric.subject), self.median(self.metric.baseline)
         return ours / theirs if ours is not None and theirs else None
 
     def meets(self, target: Limit | None) -> bool | None:
         """None if there is no target, or a figure that it needs is missing."""
-        value = self.ratio if isinstance(target, Ratio) else self.median(SUBJECT)
+        value = self.ratio if isinstance(target, Ratio) else self.median(self.metric.subject)
         if target is None or value is None:
             return None
         return COMPARISONS[target.comparison](value, target.bound)
@@ -39,8 +39,9 @@ class Row:
 
 def as_text(results: list[Result], systems: Sequence[str], *, quick: bool, markdown: bool) -> str:
     rows = _rows(results)
-    figures = [["Median", *systems]] + [
-        [f"{row.metric.title} ({row.metric.unit})", *(_figure(row, name) for name in systems)]
+    measured = [name for name in systems if any(name in r.workload.systems for r in results)]
+    figures = [["Median", *measured]] + [
+        [f"{row.metric.title} ({row.metric.unit})", *(_figure(row, name) for name in measured)]
         for row in rows
     ]
     targets = [["Target", "Ratio", "Must reach", "Aim"]] + [
@@ -50,9 +51,10 @@ def as_text(results: list[Result], systems: Sequence[str], *, quick: bool, markd
             *(_verdict(row, t) for t in (row.metric.must, row.metric.aim)),
         ]
         for row in rows
+        if row.metric.subject in systems
     ]
     sections = [_setting(systems), _table(figures, markdown)]
-    if SUBJECT in systems:
+    if len(targets) > 1:
         sections.append(_table(targets, markdown))
     if quick:
         sections.append("A quick run: the targets are set for the full sizes.")
@@ -73,6 +75,7 @@ def as_data(results: list[Result], systems: Sequence[str], *, quick: bool) -> di
             "medians": {system: row.median(system) for system in row.samples},
             "samples": row.samples,
             "failures": row.result.failures,
+            "subject": row.metric.subject,
             "baseline": row.metric.baseline,
             "ratio": row.ratio,
             "must_met": row.meets(row.metric.must),

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.processes import run_contained
-from benchmarks.spec import SUBJECT, Workload
+from benchmarks.spec import Workload
 from benchmarks.systems import CLUSTER_PEERS, SYSTEMS
 
 ROOT = Path(__file__).parent.parent
@@ -51,7 +51,7 @@ def run(workload: Workload, systems: Sequence[str], quick: bool) -> Result:
     The other systems are there for scale, and get one trial.
     """
     everyone = [system for system in systems if system in workload.systems]
-    compared = {SUBJECT} | {metric.baseline for metric in workload.metrics}
+    compared = {side for metric in workload.metrics for side in (metric.subject, metric.baseline)}
     rivals = [system for system in everyone if system in compared]
     others = [system for system in everyone if system not in compared]
     result = Result(workload)
@@ -77,9 +77,10 @@ def run_trial(workload: Workload, system: str, quick: bool) -> list[list[float]]
         output, log = Path(scratch, "samples.json"), Path(scratch, "log")
         command = [sys.executable, "-m", workload.measure.__module__, workload.name, system]
         command += [str(output), "--quick"] if quick else [str(output)]
-        # TMPDIR gathers what a system leaves behind. An address would lead to someone's cluster.
-        env = {**os.environ, "TMPDIR": scratch}
-        env.pop("EBBTIDE_ADDRESS", None)
+        # TMPDIR gathers what a system leaves behind. ebbtide's own variables would lead to
+        # someone's cluster or store, or change the links that are measured.
+        env = {name: text for name, text in os.environ.items() if not name.startswith("EBBTIDE_")}
+        env["TMPDIR"] = scratch
         with log.open("a") as sink:
             streams = {"stdin": subprocess.DEVNULL, "stdout": sink, "stderr": sink}
             try:

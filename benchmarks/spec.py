@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from benchmarks.systems.base import System
 
-# The system that the targets are about.
+# The system that a target is about, unless its metric names another.
 SUBJECT = "ebbtide"
 
 COMPARISONS = {"<": operator.lt, "<=": operator.le, ">=": operator.ge}
@@ -31,22 +31,31 @@ class Metric:
     baseline: str | None = None
     must: Limit | None = None
     aim: Limit | None = None
+    subject: str = SUBJECT
 
 
 class Workload:
-    """`measure(adapter, quick)` yields samples: a number, or a tuple with one for each metric."""
+    """`measure(adapter, quick)` yields samples: a number, or a tuple with one for each metric.
+
+    One that is `on_request` runs only when named. `reason_to_skip` says what the machine lacks.
+    """
 
     def __init__(
         self,
         measure: Callable[[type[System], bool], Iterable[float | tuple[float, ...]]],
         systems: tuple[str, ...],
         *metrics: Metric,
+        name: str | None = None,
         rounds: int = 3,
         limit_s: float = 60,
+        on_request: bool = False,
+        reason_to_skip: Callable[[], str | None] = lambda: None,
     ):
-        self.name = measure.__name__.rstrip("_").replace("_", "-")
+        self.name = name or measure.__name__.rstrip("_").replace("_", "-")
         self.measure = measure
         self.systems = systems
         self.metrics = metrics
         self.rounds = rounds
         self.limit_s = limit_s
+        self.on_request = on_request
+        self.reason_to_skip = reason_to_skip

@@ -1,51 +1,57 @@
-"""ebbtide as it is deployed: a head and two nodes of one CPU, started by command, over TCP."""
+"""ebbtide as it is deployed: a head and two nodes of one CPU, started by command, over TCP.
 
+Two variants change only the links: TLS on all of them, or every call relayed by the head. Each
+ends by checking the client's connections, since a switch that did nothing would flatter it.
+"""
+
+import gc
 import os
-import socket
-import subprocess
-import sys
-import tempfile
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+import ssl
+from contextlib import contextmanager
+from typing import ClassVar
 
-import ebbtide
-from benchmarks.systems.base import HOST, WORKERS
+import psutil
+
+from benchmarks.deployment import Deployment
+from benchmarks.systems.base import WORKERS
 from benchmarks.systems.ebbtide import Ebbtide
-from benchmarks.trial import wait_until
+from benchmarks.trial import check
 
 
 class EbbtideOverTcp(Ebbtide):
+    variables: ClassVar[dict[str, str]] = {}
+
     @classmethod
     @contextmanager
     def start(cls):
-        with ExitStack() as stack:
-            daemons = []
-
-            def launch(*args, **env):
-                command = [sys.executable, "-m", "ebbtide", *args]
-                daemon = stack.enter_context(subprocess.Popen(command, env=os.environ | env))
-                stack.callback(daemon.terminate)
-                daemons.append(daemon)
-
-            def wait_for(condition):
-                wait_until(lambda: condition() or any(d.poll() is not None for d in daemons))
-                if not condition():
-                    raise RuntimeError("the head or a node exited while starting")
-
-            address = f"{HOST}:{free_port()}"
-            state_dir = stack.enter_context(tempfile.TemporaryDirectory())
-            token_file = Path(state_dir, "token")
-            launch("head", "--listen", address, "--state-dir", state_dir)
-            wait_for(lambda: token_file.exists() and token_file.read_text())
-            token = token_file.read_text().strip()
+        os.environ.update(cls.variables)  # A trial has its process to itself.
+        with Deployment() as deployment:
+            deployment.head()
             for _ in range(WORKERS):
-                options = ["--address", address, "--cpu", "1", "--listen", f"{HOST}:0"]
-                launch("node", *options, EBBTIDE_TOKEN=token)
-            client = stack.enter_context(ebbtide.Client(address, token=token))
-            wait_for(lambda: len(client.nodes()) == WORKERS)
-            yield cls(client)
+                deployment.node()
+            with deployment.client() as client:
+                deployment.wait_for(lambda: len(client.nodes()) == WORKERS)
+                yield cls(client)
+                cls.check_links(psutil.Process().net_connections("tcp"), deployment)
+
+    @staticmethod
+    def check_links(links, deployment):
+        pass
 
 
-def free_port() -> int:
-    with socket.create_server((HOST, 0)) as listener:
-        return listener.getsockname()[1]
+class EbbtideOverTls(EbbtideOverTcp):
+    variables: ClassVar = {"EBBTIDE_TLS": "1"}
+
+    @staticmethod
+    def check_links(links, deployment):
+        secure = {found.fileno() for found in gc.get_objects() if isinstance(found, ssl.SSLSocket)}
+        check([link.fd in secure for link in links], [True] * (1 + WORKERS))
+
+
+class EbbtideRelayed(EbbtideOverTcp):
+    variables: ClassVar = {"EBBTIDE_RELAY": "1"}
+
+    @staticmethod
+    def check_links(links, deployment):
+        peers = [f"{link.raddr.ip}:{link.raddr.port}" for link in links]
+        check(peers, deployment.addresses * (1 + WORKERS))

@@ -4,7 +4,7 @@ import importlib
 
 from benchmarks.spec import Workload
 
-MODULES = ("calls", "footprint", "elastic", "stateful")
+MODULES = ("calls", "footprint", "elastic", "stateful", "recovery", "churn")
 
 
 def load_workloads() -> dict[str, Workload]:

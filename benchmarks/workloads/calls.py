@@ -1,6 +1,8 @@
 """The cost of calls on a warm cluster, once both workers have run a task.
 
 throughput  No-op tasks, one `submit` each, all submitted and then all gathered.
+tls         The same with TLS on every link, against the same cluster on plain TCP.
+relay       The same when the client reaches nodes only through the head, against Ray's direct rate.
 roundtrip   The median time from `submit` to the result of a no-op, one at a time.
 efficiency  Tasks that each burn 1 ms of their own CPU time, submitted as for throughput: the CPU
             time asked for, as a share of what two cores offer meanwhile. On a two-core machine the
@@ -97,6 +99,31 @@ WORKLOADS = (
         throughput,
         EVERYONE,
         Metric("No-op tasks", "tasks/s", "pool", must=Ratio(">=", 5), aim=Ratio(">=", 10)),
+    ),
+    Workload(
+        throughput,
+        ("ebbtide-tls", "ebbtide-tcp"),
+        Metric(
+            "No-op tasks over TLS",
+            "tasks/s",
+            "ebbtide-tcp",
+            must=Ratio(">=", 0.8),
+            subject="ebbtide-tls",
+        ),
+        name="tls",
+    ),
+    Workload(
+        throughput,
+        ("ebbtide-relay", "ray"),
+        Metric(
+            "No-op tasks through the head",
+            "tasks/s",
+            "ray",
+            must=Ratio(">=", 5),
+            subject="ebbtide-relay",
+        ),
+        name="relay",
+        rounds=2,
     ),
     Workload(
         roundtrip,

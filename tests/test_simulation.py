@@ -151,8 +151,10 @@ def test_a_planted_bug_is_found(bug, monkeypatch):
     exec(source.replace(right, wrong), vars(sys.modules[function.__module__]), scope)
     monkeypatch.setattr(owner, name, scope[name])
     with pytest.raises(faults.SimulationFailure, match=r"seed \d+ failed"):
-        for seed in range(1000):
+        for seed in range(300):
             faults.run(seed)
+    monkeypatch.undo()
+    faults.run(seed)  # So it was the bug that failed it.
 
 
 def test_an_older_head_is_refused():

@@ -1,9 +1,12 @@
 """Small pure parts: amounts, frames and the measuring of a machine."""
 
+import asyncio
 import contextlib
 import os
+import socket
 
 import pytest
+import uvloop
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,6 +15,7 @@ from ebbtide.model import resources
 from ebbtide.model.machine import ProtocolError
 from ebbtide.node.measure import Cgroups, capacity
 from ebbtide.wire.frames import Parser, frame
+from ebbtide.wire.link import Link
 
 
 @given(st.lists(st.integers(1, 100_000), min_size=1))
@@ -80,3 +84,22 @@ def test_cgroup_limits_are_honoured(tmp_path, layout):
 def test_without_cgroups_the_machine_is_the_limit(tmp_path):
     total = resources.to_public(capacity(None, None, None, None, cgroups=Cgroups(tmp_path)))
     assert 1 <= total["cpu"] <= os.cpu_count() and total["memory"] > 2**28
+
+
+@pytest.mark.parametrize("tcp", [False, True])
+def test_a_reset_behind_unread_data_is_noticed(tcp):
+    async def main():
+        ours, theirs = socket.socketpair()
+        if tcp:
+            with ours, theirs, socket.create_server(("127.0.0.1", 0)) as server:
+                pair = socket.create_connection(server.getsockname()), server.accept()[0]
+            ours, theirs = pair
+        ours.sendall(b"never read, so that closing resets")
+        theirs.sendall(frame(m.Heard(1.0)))
+        theirs.close()
+        seen, closed = [], asyncio.Event()
+        Link(ours, memoryview(bytearray(100)), seen.extend, closed.set)
+        await asyncio.wait_for(closed.wait(), 20)
+        return seen
+
+    assert uvloop.run(main()) == [m.Heard(1.0)]

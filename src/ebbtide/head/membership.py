@@ -63,7 +63,7 @@ class Membership:
         self._recalls: dict[str, set[int]] = {}
         self._departures: dict[str, Departure] = {}
         self._manager_peers: dict[str, Peer] = {}
-        self._swept_at = NEVER
+        self._swept_at = self._sweep_at = NEVER
         self._detached: dict[str, None] = {}
         self._unheard: set[str] = set()
         self._probe_at = 0.0
@@ -318,7 +318,7 @@ class Membership:
     def sweep(self, now: float) -> None:
         """Give up on nodes that are silent, and on launches that are stuck."""
         interval, timeout = self._settings.heartbeat_s, self._settings.heartbeat_timeout
-        if self._swept_at <= now < self._swept_at + interval:
+        if self._swept_at <= now < self._sweep_at:
             return
         # If the head itself was paused, the silence may be its own.
         paused = now - self._swept_at > 2 * interval
@@ -327,8 +327,10 @@ class Membership:
         for session in list(self.sessions.values()):
             if paused:
                 session.heard_at = now
-            elif now - session.heard_at > timeout:
+            elif now >= session.heard_at + timeout:
                 self._depart(session.member, f"it was silent for {timeout:g} s", now, planned=False)
+        quietest = min((session.heard_at for session in self.sessions.values()), default=NEVER)
+        self._sweep_at = min(now + interval, quietest + timeout)
         for pool in self._fleet.pools.values():
             for member in pool.having(NodeState.BOOTING):
                 if now - member.since > pool.type.boot_timeout:
@@ -358,7 +360,7 @@ class Membership:
                 self._commands.append(Send(self._manager_peers[pool.manager], orders))
         self.wake_at = min(
             now if plan.launch or plan.remove else plan.wake_at,
-            self._swept_at + self._settings.heartbeat_s,
+            self._sweep_at,
             self._probe_at if self._probing or self._detached else NEVER,
             *(departure.announce_at for departure in self._departures.values()),
         )

@@ -7,7 +7,10 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
+
+from msgspec import Struct
 
 from ebbtide.model import messages as m
 from ebbtide.model.habitat import Habitat
@@ -18,6 +21,14 @@ from ebbtide.wire import references
 from ebbtide.wire.packing import Packer, Parts, unpack
 
 _clock = time.monotonic
+
+
+class Job(Struct):
+    values: Values
+    caller: str
+    call: m.Call
+    started: float
+    method: Callable[[], Any]
 
 
 class Actor:
@@ -86,66 +97,40 @@ class Actor:
             method = getattr(self._instance, values.load(call.function))
             args, kwargs = unpack(call.payload)
         except BaseException as error:
-            return self._answer(values, caller, call, started, None, error)
-        job = (values, caller, call, started, method, args, kwargs or {})
+            return self._answer(Job(values, caller, call, started, object), None, error)
+        job = Job(values, caller, call, started, partial(method, *args, **kwargs or {}))
         if self._loop is not None:
-            finished = asyncio.run_coroutine_threadsafe(self._await(*job), self._loop)
+            finished = asyncio.run_coroutine_threadsafe(self._await(job), self._loop)
             self._running.add(finished)
             finished.add_done_callback(self._running.discard)
             if self._concurrency == 1:  # Calls are sent ahead, and must wait for their turn.
                 finished.result()
         elif self._threads is not None:
-            self._threads.submit(self._call, *job)
+            self._threads.submit(self._call, job)
         else:
-            self._call(*job)
+            self._call(job)
         return None
 
-    def _call(
-        self,
-        values: Values,
-        caller: str,
-        call: m.Call,
-        started: float,
-        method: Any,
-        args: Any,
-        kwargs: Any,
-    ) -> None:
+    def _call(self, job: Job) -> None:
         try:
-            result = method(*args, **kwargs)
+            result = job.method()
         except BaseException as error:
-            self._answer(values, caller, call, started, None, error)
+            self._answer(job, None, error)
         else:
-            self._answer(values, caller, call, started, result, None)
+            self._answer(job, result, None)
 
-    async def _await(
-        self,
-        values: Values,
-        caller: str,
-        call: m.Call,
-        started: float,
-        method: Any,
-        args: Any,
-        kwargs: Any,
-    ) -> None:
+    async def _await(self, job: Job) -> None:
         try:
-            result = method(*args, **kwargs)
+            result = job.method()
             if inspect.iscoroutine(result):
                 result = await result
         except BaseException as error:
-            self._answer(values, caller, call, started, None, error)
+            self._answer(job, None, error)
         else:
-            self._answer(values, caller, call, started, result, None)
+            self._answer(job, result, None)
 
-    def _answer(
-        self,
-        values: Values,
-        caller: str,
-        call: m.Call,
-        started: float,
-        result: Any,
-        error: BaseException | None,
-    ) -> None:
-        outcome = m.Outcome.RETURNED
+    def _answer(self, job: Job, result: Any, error: BaseException | None) -> None:
+        outcome, values, caller, call = m.Outcome.RETURNED, job.values, job.caller, job.call
         if error is None:
             try:
                 data = self._replies.result(values, caller, call, result)
@@ -153,7 +138,7 @@ class Actor:
                 error = unsendable
         if error is not None:
             outcome, data = m.Outcome.RAISED, self._replies.error(values, caller, call, error)
-        self._replies.conclude(m.Done(call.id, outcome, data, _clock() - started, 0, caller))
+        self._replies.conclude(m.Done(call.id, outcome, data, _clock() - job.started, 0, caller))
 
     def pack(self, order: m.PackActor) -> None:
         answer = m.ActorPacked(order.lease, order.move, None)

@@ -3,13 +3,16 @@
 python -m ebbtide.simulation.faults FIRST_SEED [COUNT]
 """
 
+import itertools
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, get_args
 
 from ebbtide.head.settings import HeadSettings
 from ebbtide.model import messages as m
 from ebbtide.model.errors import ActorLost, TaskTimeout, Unschedulable
+from ebbtide.model.machine import HEAD
 from ebbtide.model.options import bundles_of
 from ebbtide.model.shape import Strategy
 from ebbtide.simulation.client import SimClient
@@ -19,6 +22,7 @@ from ebbtide.simulation.work import Item
 from ebbtide.simulation.world import World, node_type
 
 STORM_S = 8.0
+PARTITION_S = 10.0
 CALM_S = 600.0
 HEARTBEAT_TIMEOUT_S = 3.0
 DURABLE_HEARTBEAT_TIMEOUT_S = 5.0
@@ -77,6 +81,7 @@ class Storm:
         events |= self.stateful_events() if self.stateful else {}
         # Neither of these is any excuse for a lost call: no node, worker or client is hurt.
         events |= {self.crash_head: 3, self.cut_head_link: 3} if self.durable else {}
+        events |= {self.split_brain: 3} if self.durable and not self.gentle else {}
         end = world.now + STORM_S
         while world.now < end:
             random.choices(list(events), list(events.values()))[0]()
@@ -110,7 +115,28 @@ class Storm:
 
     def crash_head(self) -> None:
         self.world.head_downtime_s = self.random.choice([0.01, 0.5, 3.0])
-        self.world.head.commands_to_live = self.random.randrange(30)
+        if self.random.random() < 0.5:
+            self.world.head.commands_to_live = self.random.randrange(30)
+        else:
+            self.world.head.dies_committing = True
+
+    def split_brain(self) -> None:
+        """An actor's node and one caller lose the head, and both sides go on calling the actor."""
+        hosts = [w for node in self.world.nodes.values() for w in node.workers.values() if w.actor]
+        hosts = [w for w in hosts if w.actor and w.actor.traits.restarts] or hosts
+        if not hosts or not self.world.head.alive:
+            return
+        near, far = self.world.client(), self.operator
+        host = self.random.choice(hosts)
+        near.submit(0.01, to=host.actor)
+        self.world.run(0.2)
+        host.node.hurt = True
+        for process in (host.node, near):
+            process.cut_off_until = self.world.now + PARTITION_S
+            if end := process.ends.get(HEAD):
+                end.sever()
+        for second, caller in itertools.product(range(int(PARTITION_S)), (near, far)):
+            self.world.network.after(second, partial(caller.submit, 0.01, to=host.actor))
 
     def cut_head_link(self) -> None:
         ends = [
@@ -273,7 +299,8 @@ class Storm:
     def settle(self) -> None:
         world = self.world
         world.run(60, until=lambda: world.head.alive)
-        world.head.commands_to_live = None
+        world.head.commands_to_live, world.head.dies_committing = None, False
+        world.run(PARTITION_S)
         for name, manager in world.managers.items():
             manager.conduct.failures = manager.conduct.duds = 0.0
             self.operator.ask(m.SetLimits, name, self.random.randint(0, 1), 2 + 40 * self.stateful)

@@ -119,6 +119,7 @@ class Process(Generic[M]):
         self.name = name
         self.machine = machine
         self.alive = True
+        self.cut_off_until = 0.0  # It cannot reach the head before then.
         self.ends: dict[Peer, End] = {}
         self._backlog: list[Action] | None = None  # Not None while paused.
         self._wake_at = NEVER
@@ -172,7 +173,9 @@ class Process(Generic[M]):
 
     def _redial(self, token: str) -> None:
         machine: Any = self.machine
-        if self.network.connect(self, HEAD, "head", token):
+        if self.network.now >= self.cut_off_until and self.network.connect(
+            self, HEAD, "head", token
+        ):
             machine.head_reached(self.network.now)
         else:
             machine.tether.unreachable("connection refused", False, self.network.now)

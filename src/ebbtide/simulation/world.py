@@ -36,9 +36,12 @@ class SimHead(Process[HeadMachine]):
             world.network, "head", HeadMachine(state, epoch, world.settings, "", world.now)
         )
         self.world = world
-        self.commands_to_live: int | None = None  # It crashes partway through a pass.
+        self.commands_to_live: int | None = None  # It crashes partway through a pass,
+        self.dies_committing = False  # or just before its next commit.
 
     def perform(self, command: Command) -> None:
+        if self.dies_committing and isinstance(command, records.Commit):
+            return self.crash()
         if self.commands_to_live is not None:
             self.commands_to_live -= 1
             if self.commands_to_live < 0:

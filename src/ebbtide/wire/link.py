@@ -56,6 +56,7 @@ class Link:
         self._writing = False
         self._writable = True
         self._open = True
+        self._reset = False
         sock.setblocking(False)
         self._loop.add_reader(self._fd, self.read)
 
@@ -99,6 +100,14 @@ class Link:
 
     def read(self) -> bool:
         """Handle what has arrived. False if there was nothing."""
+        found = self._read_once()
+        # After a reset the loop calls this one last time, so read on to the end without it.
+        while self._reset and self._open:
+            if not self._read_once() and self._open:
+                self._end()
+        return found
+
+    def _read_once(self) -> bool:
         if not self._open:
             return False
         try:
@@ -109,32 +118,38 @@ class Link:
             else:
                 size = receive_with_files(self._sock, self._scratch, self.fds)
         except _WAITS:
-            return False
+            size = -1
         except OSError:
             size = 0
+        if size and self._sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            self._reset = True
         try:
-            if size and self._spliced is not None:
+            if size > 0 and self._spliced is not None:
                 self._spliced._send_bytes(bytes(self._scratch[:size]))
                 self._spliced.throttle(self)
-                return True
-            if size:
-                if messages := self._parser.feed(self._scratch[:size]):
-                    self._on_messages(messages)
-                return True
+            elif size > 0 and (messages := self._parser.feed(self._scratch[:size])):
+                self._on_messages(messages)
         except ProtocolError as error:
             log.warning("dropping a connection: %s", error)
-        self.abort()
-        self._on_close()
-        return False
+            size = 0
+        if not size:
+            self._end()
+        return size > 0
 
     def _read_records(self) -> int:
         """TLS gives one record at a time, and a full one means that more are likely."""
         size = got = self._sock.recv_into(self._scratch)
-        with contextlib.suppress(OSError):  # The next read meets it again.
+        try:
             while got == _TLS_RECORD_BYTES and size + got <= len(self._scratch):
                 got = self._sock.recv_into(self._scratch[size:])
                 size += got
+        except OSError as error:
+            self._reset |= not isinstance(error, _WAITS)
         return size
+
+    def _end(self) -> None:
+        self.abort()
+        self._on_close()
 
     def close(self) -> None:
         """Stop reading now, and close once what was sent has been written."""
@@ -175,8 +190,8 @@ class Link:
         except OSError:
             # Reading goes on to the end: the peer's last words may still be unread.
             self._stop_writing()
-            with contextlib.suppress(OSError):
-                socket.socket.shutdown(self._sock, socket.SHUT_WR)  # Leaves TLS able to read.
+            self._reset = True
+            self._loop.call_soon(self.read)
             return 0
 
     def _flush(self) -> None:

@@ -45,7 +45,6 @@ async def join(heads: list[str], token: str, cpu: int) -> StandIn:
         labels=LABELS,
         address=addresses.of(listener),
         pid=os.getpid(),
-        machine=addresses.machine_id(),
     )
     node = StandIn(NodeMachine(info, manager=None, gpu_ids=[]))
     Redialer(node, heads, token)

@@ -127,6 +127,28 @@ def test_nodes_and_clients_give_up_on_a_head_that_never_returns(standing, gate):
     assert isinstance(future.exception(20), ebbtide.ClusterUnavailable)
 
 
+def test_a_node_that_the_head_could_never_reach_is_not_taken_for_dead(standing):
+    head = standing.head()
+    with socket.socket() as closed, standing.client() as client:
+        closed.bind(("127.0.0.1", 0))
+        standing.node("--advertise", f"127.0.0.1:{closed.getsockname()[1]}")
+        [node] = wait_for(client.nodes)
+        kill(head)
+        standing.head()
+        wait_for(lambda: "is idle" in client.why(node))
+
+
+def test_the_nodes_of_a_manager_that_is_gone_from_the_config_leave(standing):
+    head = standing.head(MANAGER + "min_nodes = 2")
+    with standing.client() as client:
+        first, second = wait_for(lambda: len(found := client.nodes()) == 2 and found)
+        kill(head)
+        os.kill(first.pid, signal.SIGKILL)
+        standing.head("heartbeat_timeout = 3")
+        wait_for(lambda: not client.status().nodes and not alive(second.pid))
+        assert not client.status().managers
+
+
 def refusal(standing, *args):
     command = standing.command("head", "--listen", "127.0.0.1:0", *args)
     result = subprocess.run(command, capture_output=True, text=True, timeout=30)

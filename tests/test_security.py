@@ -18,6 +18,7 @@ import ebbtide
 from ebbtide.model import messages as m
 from ebbtide.model.credentials import Token
 from ebbtide.model.nodes import NodeInfo
+from ebbtide.model.options import Traits
 from ebbtide.model.shape import Shape
 from ebbtide.wire import addresses, archives, handshake, tls
 from ebbtide.wire.channel import Channel
@@ -141,7 +142,9 @@ def test_secrets_stay_where_they_belong(standing):
             assert secret not in visible and secret not in stored
         for claim in (None, "a-other-1"):
             [refusal] = replies(
-                standing.address, own, m.Join(NodeInfo(claim, "a", {}, {}, "@x", 0))
+                standing.address,
+                own,
+                m.Join(NodeInfo(claim, "a", {"process slots": 1}, {}, "@x", 0)),
             )
             assert "not for that node" in refusal.reason
 
@@ -237,8 +240,37 @@ def test_idle_strangers_hold_up_nobody_and_are_dropped(team):
 
 def test_a_malformed_message_costs_only_its_sender(team):
     token = team.create_token("alice")
-    for bad in (m.Work(1, "", None, []), m.Demand([m.Want(1, Shape((("cpu", -5),)), 1, 0, None)])):
+    slot, cpu = ("process slots", 1), ("cpu", 5)
+    recipe = m.Recipe("", m.Environment(b"", [], 0), 1, b"", {})
+    for bad in (
+        m.Work(1, "", None, []),
+        *(
+            m.Demand([m.Want(1, Shape(n), 1, 0, None)])
+            for n in ((("cpu", -5), slot), (cpu, cpu, slot), ())
+        ),
+        m.CreateActor(
+            1,
+            m.ActorInfo("actor-1", "", []),
+            Shape((("x", 0), slot), kind="actor"),
+            Traits(),
+            1,
+            (),
+            recipe,
+        ),
+        m.CreateGroup(1, "group-1", [Shape((), kind="bundle")], "pack", True, None),
+        m.CreateGroup(
+            1, "group-1", [Shape((cpu,), kind="bundle", group="group-2")], "pack", True, None
+        ),
+    ):
         assert len(replies(team.address, token, m.Hello("alice@1"), bad)) <= 1
+    node, total = team.create_token("m", "node"), dict([slot])
+    stray = m.Holdings(0, [m.Proposal(1, "", 1, Shape((slot,)), (), 99)], [], [], [])
+    for bad in (
+        m.Join(NodeInfo(None, "a\0", total, {}, "", 0)),
+        m.Join(NodeInfo(None, "a", total, {}, "", 0), 0, stray),
+    ):
+        assert replies(team.address, node, bad) == []
+    replies(team.address, node, m.Join(NodeInfo(None, "a", total, {}, "1..2:x", 0)), m.Bye())
     assert (
         "cannot be used as this client"
         in replies(team.address, token, m.Hello("admin@1"))[0].reason

@@ -82,6 +82,7 @@ async def _serve(service: Service) -> Exit:
     if service.lifeline is not None:
         loop.add_reader(service.lifeline, told_to_stop)
     managers = [_manage(head, manager, service) for manager in service.config.manager]
+    machine.membership.forget_absent_managers(head.now())
     head.spawn(head.serve(service.listener, service.context))
     head.step()
     ending = await head.exited

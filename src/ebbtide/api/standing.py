@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import logging
-import os
 import ssl
 from pathlib import Path
 
@@ -40,7 +39,7 @@ def run(
                 url, lambda: log.info("standing by: another head leads")
             )
         for name in _SECRET_VARIABLES:
-            os.environ.pop(name, None)
+            tokens.scrub(name)
         with contextlib.closing(opened):
             cluster = state.cluster.setdefault("", service.new_cluster())
             if not cluster.certificate:
@@ -69,6 +68,10 @@ def _own_certificate(files: list[Path]) -> tuple[ssl.SSLContext, str]:
 def _provide_admin_token(folder: Path, state: records.State, opened: store.Store, pin: str) -> None:
     """Keep the one in the folder if it is good, so that a restart locks nobody out."""
     token = Token.parse(tokens.read(folder))
+    if token.pin not in ("", pin) and not (
+        token.pin.endswith(tls.RENEWABLE) and pin.endswith(tls.RENEWABLE)
+    ):
+        log.warning("the certificate has changed, so earlier tokens now work only on loopback")
     if state.token.get(token.id) != records.Token("admin", token.verifier):
         taken = {user_of(name) for name, known in state.token.items() if not known.revoked}
         name = next(

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from ebbtide.model.credentials import Role, Token, check_user_name
+from ebbtide.model.credentials import Role, check_user_name
 from ebbtide.model.errors import EbbtideError
 from ebbtide.wire import addresses, tokens
 from ebbtide.wire.addresses import DEFAULT_PORT
@@ -92,6 +92,7 @@ def node(
     from ebbtide.node.measure import capacity
 
     check_type_name(type)
+    addresses.split(advertise or DEFAULT_ADDRESS)
     total = capacity(cpu, gpu, memory, _pairs(resource, "--resource", float))
     limit = None if memory is None else total.get(MEMORY)
     labels = _pairs(label, "--label", str)
@@ -158,9 +159,9 @@ def create_token(
     from ebbtide.model.messages import CreateToken
 
     check_user_name(name)
-    token = tokens.new_token(name, Token.parse(tokens.find(state_dir)).pin)
-    _ask(address, state_dir, None, CreateToken, token.id, role, token.verifier)
-    print(token)
+    token = tokens.new_token(name)
+    pin = _ask(address, state_dir, str, CreateToken, token.id, role, token.verifier)
+    print(token._replace(pin=pin))
 
 
 @token_app.command("list")

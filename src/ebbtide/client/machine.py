@@ -25,8 +25,8 @@ from ebbtide.client.tasks import (
     Warn,
     Whereabouts,
 )
+from ebbtide.client.unfit import Unfit
 from ebbtide.model import messages as m
-from ebbtide.model.errors import AuthError, Unschedulable
 from ebbtide.model.machine import HEAD, NEVER, Close, Exit, Machine, Peer
 from ebbtide.model.options import Terms
 from ebbtide.model.shape import Shape
@@ -66,7 +66,7 @@ class ClientMachine(Machine):
         self._after_demand: list[m.Question] = []
         self._turn = 0
         self._prune_above = _MAX_IDLE_QUEUES
-        self._fit_timeout_s = 0.0
+        self._unfit = Unfit(self.commands, self.demand, self.cancel)
         self._timer_at = NEVER
         self.tether = Tether(self.commands)
         self._questions: dict[int, m.Question] = {}  # Unanswered, to ask again of the next head.
@@ -255,21 +255,16 @@ class ClientMachine(Machine):
         elif type(message) is m.Contended:
             self.demand.contended(now)
         elif type(message) is m.Unfit:
-            self._judged(message, now)
+            self._unfit.judged(message, now)
+            self._timer_at = now
         elif type(message) is m.Notice:
             self.commands.append(Warn(message.text))
         elif type(message) is m.Welcome:
-            self._fit_timeout_s, self._warned_at = message.fit_timeout_s, NEVER
+            self._unfit.fit_timeout_s, self._warned_at = message.fit_timeout_s, NEVER
         elif type(message) is m.Forbidden:
-            self._forbidden(message.reasons)
+            self._unfit.forbidden(message.reasons)
         elif type(message) is m.Dismiss:
-            self.commands.append(Exit(message.reason, planned=False))
-
-    def _forbidden(self, reasons: dict[int, str]) -> None:
-        for queue in (self.queues[number] for number in reasons if number in self.queues):
-            for task in list(queue.live()):
-                self.cancel([task], kill=False)
-                self.commands.append(Fail(task, AuthError(reasons[queue.id])))
+            self.commands.append(Exit(message.reason, False, message.denied))
 
     def connected(self, node: str, round_trip_s: float, now: float) -> None:
         if (route := self.routes.get(node)) is None:
@@ -421,38 +416,6 @@ class ClientMachine(Machine):
                 self._fail(part, loss, done.data.decode())
         return queue.put_back(again)
 
-    # Work that nothing fits
-
-    def _judged(self, verdicts: m.Unfit, now: float) -> None:
-        for queue in self.demand.active.values():
-            reason, queue.final = verdicts.reasons.get(queue.id), queue.id in verdicts.final
-            if reason is not None and queue.unfit is None:
-                queue.unfit_since = now
-                patience = max((self._patience(queue, task) for task in queue.live()), default=0)
-                if patience and not queue.slots:
-                    text = f"{reason}. Waiting up to {patience:g} s for a node that fits."
-                    self.commands.append(Warn(text))
-            queue.unfit, self._timer_at = reason, now
-
-    def _patience(self, queue: Queue, task: Task) -> float:
-        if queue.final:
-            return 0.0
-        return self._fit_timeout_s if task.terms.fit_timeout is None else task.terms.fit_timeout
-
-    def _give_up(self, queue: Queue, reason: str, now: float) -> None:
-        soon = now + RESTATE_AFTER_S
-        if any(lane.borrowed for lane in queue.lanes.values()):  # They are running on a loan.
-            self._timer_at = min(self._timer_at, soon)
-            return
-        for task in queue.live():
-            due = max(task.queued_at, queue.unfit_since) + self._patience(queue, task)
-            if due <= now:
-                self.cancel([task], kill=False)
-                self.commands.append(Fail(task, Unschedulable(reason)))
-                self.demand.due_at = now  # So that later calls are judged afresh.
-            else:
-                self._timer_at = min(self._timer_at, max(due, soon))
-
     # Decisions
 
     def decide(self, now: float) -> None:
@@ -506,6 +469,4 @@ class ClientMachine(Machine):
                 route.dial_at = NEVER
                 self.commands.append(Dial(route.id, route.address, route.token))
             self._timer_at = min(self._timer_at, route.doom_at, route.dial_at)
-        for queue in self.demand.active.values():
-            if queue.unfit is not None:
-                self._give_up(queue, queue.unfit, now)
+        self._timer_at = min(self._timer_at, self._unfit.expire(now))

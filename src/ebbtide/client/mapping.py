@@ -49,6 +49,8 @@ class Mapping:
         self._items: Iterator[Any] | None = (
             zip(*iterables, strict=False) if self._star else iter(iterables[0])
         )
+        # Reading these runs no code, so their items can be read first and looked at together.
+        self._inert = all(type(iterable) in (list, tuple, range) for iterable in iterables)
         self._buffersize = buffersize
         self._max_block = min(chunksize or MAX_BLOCK_ITEMS, (buffersize or 2**31) // 4 or 1)
         if not terms.retries:  # A crash loses a whole chunk's results, and these may not rerun.
@@ -88,6 +90,11 @@ class Mapping:
     def _read(self, items: Iterator[Any], count: int) -> list[Any]:
         """Whatever could change is pickled as it is read, since the iterator may reuse it."""
         block, seal = [], self._seal
+        if self._inert:
+            block = list(itertools.islice(items, count))
+            if ATOMS.issuperset(map(type, block)):
+                return block
+            items, block = iter(block), []
         try:
             for item in itertools.islice(items, count):
                 block.append(item if type(item) in ATOMS else seal(item))

@@ -273,7 +273,7 @@ class Session:
         ending = await shell.exited
         if not ending.planned:
             reason = f"the cluster at {self.address} cannot be used: {ending.reason}"
-            kind = AuthError if "token" in ending.reason else ClusterUnavailable
+            kind = AuthError if ending.denied else ClusterUnavailable
             self._failure = self._refusal = partial(kind, reason)
         elif link := shell.links.get(HEAD):
             link.send(m.Bye())

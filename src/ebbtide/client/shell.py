@@ -33,7 +33,7 @@ from ebbtide.wire.shell import Shell
 
 log = logging.getLogger(__name__)
 
-# Set it to send everything through the head, without first trying each node.
+# Set it to 1 to send everything through the head, without first trying each node.
 RELAY_VARIABLE = "EBBTIDE_RELAY"
 DIRECT_S = 3.0
 DIRECT_AFTER_RELAY_S = 0.5  # If one node could not be reached, the next probably cannot either.
@@ -170,7 +170,7 @@ class ClientShell(Shell[ClientMachine]):
         """Directly if that works, and otherwise through the head."""
         head, started = self.redialer.addresses[0], self.now()
         failure: EbbtideError = ClusterUnavailable("it cannot be reached")
-        if RELAY_VARIABLE not in os.environ:
+        if os.environ.get(RELAY_VARIABLE) != "1":
             try:
                 address, patience = addresses.reachable(node.address, via=head), self._direct_s
                 sock = await handshake.dial(address, node.token, timeout_s=patience)

@@ -48,6 +48,11 @@ class Desk:
     def kind_of(self, name: str) -> Residents[Any]:
         return self._groups if name.startswith("group-") else self._actors
 
+    def resident_of(self, owner: str) -> tuple[Residents[Any], Any]:
+        name = owner.rpartition("/")[2]
+        residents = self.kind_of(name)
+        return residents, residents.all.get(name)
+
     def answer(self, owner: Owner, question: m.Question, now: float) -> None:
         try:
             self._authorise(owner, question)
@@ -87,19 +92,17 @@ class Desk:
     def _consider(self, owner: Owner, question: m.Question, now: float) -> object:
         actors, groups = self._actors, self._groups
         match question:
-            case m.CreateGroup() if question.bundles and {s.kind for s in question.bundles} == {
-                "bundle"
-            }:
+            case m.CreateGroup():
                 groups.create(owner.id, question, self._patience(question.fit_timeout_s), now)
             case m.RemoveGroup(_, name) if name in groups.all:
                 groups.end(groups.all[name], f"{name} has been removed", now)
-            case m.CreateActor() if question.shape.kind == "actor":
+            case m.CreateActor():
                 actors.create(owner.id, question, self._patience(question.fit_timeout_s), now)
             case m.KillActor(_, name) if name in actors.all:
                 actors.finish(actors.all[name], "it was killed", now)
             case m.FindActor(_, name):
                 return actors.named(name, owner.principal).info
-            case m.ResizeGroup(_, name, bundles) if bundles:
+            case m.ResizeGroup(_, name, bundles):
                 groups.resize(groups.find(name), bundles, now)
             case m.HasUpload(_, digest):
                 return self._uploads.has(digest)
@@ -146,6 +149,7 @@ class Desk:
                 return _LATER
             case m.CreateToken(_, token, role, verifier):
                 self._keyring.add(token, role, verifier)
+                return self._keyring.pin
             case m.ListTokens():
                 return self._keyring.listing()
             case m.RevokeToken(_, name):

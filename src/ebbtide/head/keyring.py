@@ -13,7 +13,7 @@ class Keyring:
         self.tokens = tokens
         self.changed: set[str] = set()
         self._secret = secret
-        self._pin = pin
+        self.pin = pin
 
     def authenticate(self, token_id: str) -> tuple[bytes, Principal] | None:
         principal = Principal.of_derived(token_id, "task")
@@ -32,10 +32,10 @@ class Keyring:
         return not principal.token or (named is not None and not named.revoked)
 
     def for_node(self, node: str) -> str:
-        return str(Token.derive(self._secret, f"node:{node}", self._pin))
+        return str(Token.derive(self._secret, f"node:{node}", self.pin))
 
     def for_tasks(self, principal: Principal, root: str) -> str:
-        return str(Token.derive(self._secret, principal.derived_id("task", root), self._pin))
+        return str(Token.derive(self._secret, principal.derived_id("task", root), self.pin))
 
     def node_key(self, node: str) -> str:
         return Token.derive(self._secret, f"key:{node}").secret

@@ -9,29 +9,24 @@ from ebbtide.head.desk import QUERIES, Desk
 from ebbtide.head.groups import Groups
 from ebbtide.head.keyring import Keyring
 from ebbtide.head.membership import Departure, Membership, Session
+from ebbtide.head.notices import Notices
 from ebbtide.head.owners import Owner, Owners
 from ebbtide.head.recovery import Recovery
 from ebbtide.head.residents import Residents
 from ebbtide.head.settings import HeadSettings
 from ebbtide.head.uploads import Uploads
+from ebbtide.head.vetting import vet
 from ebbtide.model import messages as m
 from ebbtide.model.credentials import Principal
 from ebbtide.model.machine import NEVER, Close, Machine, Peer, ProtocolError
 from ebbtide.model.nodes import NodeState
 from ebbtide.model.shape import root_of
-from ebbtide.scaling import autoscaler
 from ebbtide.scaling.fleet import Fleet, Pool
-from ebbtide.scheduling import deadlock
-from ebbtide.scheduling.request import Request
 from ebbtide.scheduling.scheduler import Scheduler
 
 # A client that is stuck stops restating its demand, which is then set aside so that it holds up
 # nobody. Its running calls go on.
 DEMAND_EXPIRES_S = 4 * m.DEMAND_BEAT_S
-# Work that has held nothing for this long is checked for whether it ever can.
-STUCK_AFTER_S = 1.0
-WARN_AGAIN_S = 300.0
-CONTENTION_EVERY_S = 0.25
 _LEASE_BITS = 40  # Each epoch has its own range of lease ids.
 
 
@@ -59,8 +54,7 @@ class HeadMachine(Machine):
         self._peers: dict[Peer, Owner | Session | Pool] = {}
         self._demand_expires: dict[str, float] = {}  # Soonest first.
         self._queries: list[tuple[Owner, m.Question]] = []
-        self._warned: dict[object, float] = {}
-        self._stuck_check_at = self._contention_at = 0.0
+        self._notices = Notices(self.fleet, self.actors, self.desk)
         self._recovery.restore(state, settings, now)
 
     # Connections
@@ -87,6 +81,7 @@ class HeadMachine(Machine):
             party, principal = self._peers.get(peer), self._principals.get(peer)
             if principal is None:
                 return
+            vet(message, self.scheduler.ledger)
             if isinstance(party, Owner):
                 self._from_client(party, message, now)
             elif isinstance(party, Session):
@@ -109,7 +104,7 @@ class HeadMachine(Machine):
         del self._principals[peer]
 
     def _turn_away(self, peer: Peer, reason: str) -> None:
-        self.send(peer, m.Dismiss(reason))
+        self.send(peer, m.Dismiss(reason, denied=True))
         self.commands.append(Close(peer))
         self._principals.pop(peer, None)
 
@@ -141,9 +136,8 @@ class HeadMachine(Machine):
         """A peer that holds a token was turned away at the handshake."""
         self.membership.refused(node, reason, now)
 
-    def found_dead(self, node: str, now: float) -> None:
-        """A probe was refused, so the node's process has ended."""
-        self.membership.found_dead(node, now)
+    def probed(self, node: str, answered: bool, now: float) -> None:
+        self.membership.probed(node, answered, now)
         self._settle_vacated(now)
 
     def _revoke(self, token: str, now: float) -> None:
@@ -246,8 +240,6 @@ class HeadMachine(Machine):
     def _consider_demand(self, owner: Owner, wants: list[m.Want], now: float) -> None:
         refusals = {}
         for want in wants:
-            if want.shape.kind != "task" or any(amount <= 0 for _, amount in want.shape.needs):
-                raise ProtocolError("a malformed demand")
             if owner.principal.role == "read-only":
                 refusals[want.shape_id] = f"the token {owner.principal.user!r} is read-only"
             elif self.groups.belongs_to_another(want.shape.group or "", owner.principal):
@@ -316,15 +308,15 @@ class HeadMachine(Machine):
         away_until = self._expire_owners(now)
         self.groups.decide(now)
         self.actors.decide(now)
-        self._find_stuck(now)
+        self._notices.find_stuck(now)
         self._place(now)
-        self._report_contention(now)
-        self._pass_on_verdicts(now)
+        self._notices.report_contention(now)
+        self._notices.pass_on_verdicts(now)
         expiries = [residents.expire(now) for residents in self._residents]
         self.membership.scale(self.actors.holds, now)
         for departure in self.membership.take_departures(now):
             self._announce(departure)
-        self._report_launches()
+        self._notices.report_launches()
         queries, self._queries = self._queries, []
         for owner, query in queries:
             self.desk.answer(owner, query, now)
@@ -351,96 +343,15 @@ class HeadMachine(Machine):
             if request.shape.kind == "task":
                 self.owners.route(request.owner, leases[0].node)
             else:
-                residents, resident = self._resident_of(request.owner)
+                residents, resident = self.desk.resident_of(request.owner)
                 resident.request = None
                 residents.granted(resident, leases, now)
-
-    def _report_contention(self, now: float) -> None:
-        held = self.scheduler.ledger.held
-        if now >= self._contention_at and any(
-            key not in held and not request.borrowing
-            for key, request in self.scheduler.waiting.items()
-        ):
-            self._contention_at = now + CONTENTION_EVERY_S
-            for owner in dict.fromkeys(key[0] for key in held):
-                self.owners.tell(owner, m.Contended())
-
-    def _resident_of(self, owner: str) -> tuple[Residents[Any], Any]:
-        name = owner.rpartition("/")[2]
-        residents = self.desk.kind_of(name)
-        return residents, residents.all.get(name)
-
-    def _find_stuck(self, now: float) -> None:
-        """Tell callers of work that waiting will not help, so that nothing hangs in silence."""
-        if now < self._stuck_check_at:
-            return
-        self._stuck_check_at = now + STUCK_AFTER_S / 2
-        self._warned = {key: until for key, until in self._warned.items() if until > now}
-        findings: dict[object, str | None] = {}
-        for request in list(self.scheduler.waiting.values()):
-            served = request.key in self.scheduler.ledger.held or request.borrowing
-            if (
-                served
-                or now < request.unserved_since + STUCK_AFTER_S
-                or autoscaler.may_supply(self.fleet, request)
-            ):
-                request.warning = None
-            elif deadlock.blocked_by_ancestors(self.scheduler, request):
-                reason = "the tasks that wait for it hold what it needs, and they lend only CPU"
-                reason += ", which a group cannot borrow" * (request.gang is not None)
-                self.scheduler.condemn(request, f"nothing can fit {request}: {reason}")
-            else:
-                wish = request.gang or request.shape
-                if wish not in findings:
-                    findings[wish] = self.desk.reports.blockers(request)
-                    fresh = (request.root, wish) not in self._warned
-                    if findings[wish] and fresh:
-                        self._warned[request.root, wish] = now + WARN_AGAIN_S
-                        self._warn(request, f"{request} cannot be placed: {findings[wish]}")
-                request.warning = findings[wish]
-
-    def _warn(self, request: Request, text: str) -> None:
-        _, resident = self._resident_of(request.owner)
-        for owner in resident.watchers if resident else (request.owner,):
-            self.owners.tell(owner, m.Notice(text))
-
-    def _pass_on_verdicts(self, now: float) -> None:
-        scheduler = self.scheduler
-        for name in sorted(scheduler.verdicts_changed):
-            if name in self.owners:
-                unfit = scheduler.unfit(name)
-                reasons = {request.key[1]: scheduler.explain(request) for request in unfit}
-                final = [request.key[1] for request in unfit if scheduler.offers.hopeless(request)]
-                self.owners.tell(name, m.Unfit(reasons, final))
-            else:
-                residents, resident = self._resident_of(name)
-                if resident is not None:
-                    residents.judged(resident, now)
-        scheduler.verdicts_changed.clear()
 
     def _announce(self, gone: Departure) -> None:
         self.owners.node_gone(gone.node, gone.reason)
         for owner in self.owners.values():
             for question in owner.drains.pop(gone.node, ()):
                 self.send(owner.peer, m.Answer(question, gone.report))
-
-    def _report_launches(self) -> None:
-        failure = None
-        for pool in dict.fromkeys(self.membership.failed_launches):
-            failure = f"a node of type {pool.type.name} failed to start: {pool.error}"
-            for request in {r.owner: r for r in self.scheduler.waiting.values()}.values():
-                self._warn(request, failure)
-        self.membership.failed_launches.clear()
-        if self.desk.awaiting_minimum and (failure or self._has_minimum()):
-            while self.desk.awaiting_minimum:
-                owner, question = self.desk.awaiting_minimum.pop()
-                self.owners.tell(
-                    owner, m.Answer(question, error=failure, error_type="EbbtideError")
-                )
-
-    def _has_minimum(self) -> bool:
-        pools = self.fleet.pools.values()
-        return bool(pools) and all(len(p.having(NodeState.READY)) >= p.minimum for p in pools)
 
 
 def _may_act_as(principal: Principal, root: str) -> bool:

@@ -38,11 +38,10 @@ class Session(Struct, eq=False):
 
 
 class Probe(Command):
-    """Try to connect to a lost node. If that is refused, tell the head `found_dead`."""
+    """Try to connect to a node. Answered by `probed`, unless nothing at all is heard."""
 
     node: str
     address: str
-    machine: str
 
 
 class Departure(Struct):
@@ -67,13 +66,12 @@ class Membership:
         self._detached: dict[str, None] = {}
         self._unheard: set[str] = set()
         self._probe_at = 0.0
-        self._probing = False
         self.epoch = 0
         self.dropped_peers: list[Peer] = []
         self.sessions: dict[str, Session] = {}
         self.draining: dict[str, None] = {}
         # Lost nodes that may be serving yet: until when, and where.
-        self.unfenced: dict[str, tuple[float, NodeInfo]] = {}
+        self.unfenced: dict[str, tuple[float, str | None]] = {}
         self.failed_launches: list[Pool] = []
         self.wake_at = NEVER
 
@@ -115,6 +113,8 @@ class Membership:
         reason = f"booted in {now - member.since:.2f} s" if member.pool else member.reason
         member.info, member.needed_at = structs.replace(info, id=member.id), now
         self._fleet.move(member, NodeState.READY, reason, now)
+        if self._settings.durable:
+            self._commands.append(Probe(member.id, info.address))
         return self._seat(member, member.info, peer, now)
 
     def _seat(self, member: Member, info: NodeInfo, peer: Peer | None, now: float) -> Session:
@@ -189,22 +189,43 @@ class Membership:
         if session.member.pool is not None:
             self._departures[session.member.id].announce_at = now + POST_MORTEM_S
 
-    def found_dead(self, node: str, now: float) -> None:
-        if node in self._detached:
-            self.give_up(self.sessions[node], "its process has ended", now)
-        self.unfenced.pop(node, None)
+    def probed(self, node: str, answered: bool, now: float) -> None:
+        """A refusal means death only at an address where the head has reached the node before."""
+        member = self._fleet.members.get(node)
+        if answered and member is not None and not member.probed:
+            member.probed = True
+            self._fleet.changed.add(node)
+        elif not answered:
+            if node in self._detached and self.sessions[node].member.probed:
+                self.give_up(self.sessions[node], "its process has ended", now)
+            if self.unfenced.get(node, (0, None))[1]:
+                del self.unfenced[node]
 
     def probe(self, suspects: Iterable[str], now: float) -> None:
         """Try the nodes that are out of touch, and these lost ones."""
         if now >= self._probe_at:
             self._probe_at = now + PROBE_EVERY_S
-            lost = {node: self.unfenced[node][1] for node in suspects if node in self.unfenced}
-            infos = {node: self.sessions[node].member.info for node in self._detached}
-            lost |= {node: info for node, info in infos.items() if info}
-            self._commands += (
-                Probe(node, info.address, info.machine) for node, info in lost.items()
-            )
-            self._probing = bool(lost)
+            places = {node: self.unfenced[node][1] for node in suspects if node in self.unfenced}
+            places |= {node: _known_address(self.sessions[node].member) for node in self._detached}
+            self._commands += (Probe(node, address) for node, address in places.items() if address)
+
+    def disown(self, member: Member, reason: str, now: float) -> None:
+        """No manager can stop it. If it is alive, it leaves in good order and exits by itself."""
+        if member.pool is not None:
+            del member.pool.members[member.id]
+            member.pool.changed, member.pool = True, None
+        self._fleet.changed.add(member.id)
+        if member.id in self.sessions:
+            self.drain(member, None, reason, now)
+        else:
+            self._fleet.remove(member, reason, now)
+
+    def forget_absent_managers(self, now: float) -> None:
+        for name, pool in list(self._fleet.pools.items()):
+            if not pool.reachable:
+                del self._fleet.pools[name]
+                for member in list(pool.members.values()):
+                    self.disown(member, f"the config no longer has a manager named {name}", now)
 
     def refused(self, node: str, reason: str, now: float) -> None:
         member = self._fleet.members.get(node)
@@ -233,8 +254,11 @@ class Membership:
             self._detached.pop(member.id, None)
             self._scheduler.remove_node(member.id, now)
             self.draining.pop(member.id, None)
-            if not planned and member.info is not None:
-                self.unfenced[member.id] = now + self._settings.orphan_timeout, member.info
+            if not planned:
+                self.unfenced[member.id] = (
+                    now + self._settings.orphan_timeout,
+                    _known_address(member),
+                )
         elif not planned and member.pool is not None:
             member.pool.launch_failed(reason, now)
             self.failed_launches.append(member.pool)
@@ -267,11 +291,7 @@ class Membership:
             if (member := pool.members.get(node)) is None:
                 continue
             if reason == m.NEVER_SEEN and node in self.sessions:
-                # An earlier head's machine launched it. It is alive, so it leaves in good order.
-                member.pool, pool.changed = None, True
-                del pool.members[node]
-                self._fleet.changed.add(node)
-                self.drain(member, None, reason, now)
+                self.disown(member, reason, now)  # A head on another machine launched it.
                 continue
             if member.state is not NodeState.STOPPING:
                 self._depart(member, reason, now, planned=False)
@@ -361,10 +381,14 @@ class Membership:
         self.wake_at = min(
             now if plan.launch or plan.remove else plan.wake_at,
             self._sweep_at,
-            self._probe_at if self._probing or self._detached else NEVER,
+            self._probe_at if self._detached else NEVER,
             *(departure.announce_at for departure in self._departures.values()),
         )
 
     def take_departures(self, now: float) -> list[Departure]:
         due = [gone for gone in self._departures.values() if gone.announce_at <= now]
         return [self._departures.pop(gone.node) for gone in due]
+
+
+def _known_address(member: Member) -> str | None:
+    return member.info.address if member.info and member.probed else None

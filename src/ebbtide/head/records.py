@@ -30,6 +30,7 @@ class Node(Struct):
     info: NodeInfo | None
     token: str
     deadline_s: float | None
+    probed: bool
 
 
 class Token(Struct):
@@ -55,7 +56,7 @@ class Actor(Resident):
     lease: Lease | None
     started: bool
     packed: bool
-    fence: tuple[str, NodeInfo] | None  # A lost node where it may still be running.
+    fence: tuple[str, str | None] | None  # A lost node where it may be running, and its address.
 
 
 class Group(Resident):

@@ -124,7 +124,7 @@ class Recovery:
         member = Member(
             name, pool, node.state, now, now, node.reason, node.info, node.token, deadline_at
         )
-        self._fleet.members[name] = member
+        self._fleet.members[name], member.probed = member, node.probed
         if pool is not None:
             pool.members[name] = member
         self._membership.restore(member, now)
@@ -226,4 +226,6 @@ def _ownership(resident: Actor | Group) -> tuple[str, str, Role, float]:
 def _node_record(member: Member, now: float) -> records.Node:
     left = None if member.deadline_at is None else max(0.0, member.deadline_at - now)
     kind = member.pool.type if member.pool else None
-    return records.Node(member.state, member.reason, kind, member.info, member.token, left)
+    return records.Node(
+        member.state, member.reason, kind, member.info, member.token, left, member.probed
+    )

@@ -93,14 +93,13 @@ class HeadShell(Shell[HeadMachine]):
             async with asyncio.timeout(PROBE_TIMEOUT_S):
                 (await sockets.connect(addresses.reachable(probe.address, via="localhost"))).close()
         except ConnectionRefusedError:
-            # A node that listens only on another machine's loopback refuses us even when alive.
-            if probe.machine == addresses.machine_id() or not addresses.is_local(probe.address):
-                self.machine.found_dead(probe.node, self.now())
-                self.step()
+            self.machine.probed(probe.node, False, self.now())
         except OSError:
-            pass  # No answer proves nothing.
-        finally:
-            self._probing.discard(probe.node)
+            pass  # Silence proves nothing.
+        else:
+            self.machine.probed(probe.node, True, self.now())
+        self._probing.discard(probe.node)
+        self.step()
 
     def refused(self, principal: Principal, reason: str) -> None:
         super().refused(principal, reason)

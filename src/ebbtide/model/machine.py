@@ -35,6 +35,7 @@ class Close(Command):
 class Exit(Command):
     reason: str
     planned: bool
+    denied: bool = False  # Its token was turned down.
 
 
 class ProtocolError(Exception):

@@ -430,6 +430,7 @@ class OwnerGone(Message):
 class Dismiss(Message):
     reason: str
     planned: bool = False
+    denied: bool = False
 
 
 # Between a manager and the head

@@ -42,7 +42,6 @@ class NodeInfo(Struct, frozen=True):
     address: str
     pid: int
     pin: str = ""  # Of its certificate, if it listens beyond loopback.
-    machine: str = ""  # The same for all processes that share a loopback.
 
 
 def check_limits(minimum: int, maximum: int) -> None:

@@ -56,7 +56,7 @@ class Tether:
 
     def unreachable(self, error: str, final: bool, now: float) -> None:
         if final or not (self.welcome and self.welcome.durable):
-            self._commands.append(Exit(error, planned=False))
+            self._commands.append(Exit(error, planned=False, denied=final))
         self._error, self._dial_at, self.wake_at = error, now + self._delay_s, now
         self._delay_s = min(MAX_REDIAL_S, 1.5 * self._delay_s)
 

@@ -81,7 +81,7 @@ class _Server:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It means "drain", and the node does that.
 
     def serve(self, preload: list[str]) -> None:
-        tokens.scrub_environment()  # Tasks inherit it.
+        tokens.scrub(tokens.TOKEN_VARIABLE)  # Tasks inherit it.
         for module in ("ebbtide.node.worker", *preload):  # While the node is joining.
             importlib.import_module(module)
         gc.freeze()  # So that collections in workers leave the inherited pages shared.

@@ -20,6 +20,7 @@ from ebbtide.scheduling.ledger import Lease
 LINGER_S = 0.05
 # How long a lease waits for its owner to connect.
 ATTACH_GRACE_S = 2.0
+GATHER_S = 0.004
 
 _LOAD = attrgetter("load")
 
@@ -49,6 +50,7 @@ class Lane(Port):
         self.tally: m.Tally | None = None  # Counts while the node drains.
         self._pace = Pace()
         self._trim = False
+        self._reported_at, self._slots = 0.0, 0
 
     @property
     def workers(self) -> list[Worker]:
@@ -188,6 +190,11 @@ class Lane(Port):
             count = self.hand_back(max(0, window - held) if slots else None)
             if self.tally is not None:
                 self.tally.handed_back += count
+        # Under a flood, a few results go together: waking the client for each costs more than it.
+        flooded = held > slots + window // 2 and not self.returned and slots == self._slots
+        if flooded and now < self._reported_at + GATHER_S:
+            return
+        self._reported_at, self._slots = now, slots
         # Calls that are finishing under a recall count against the window, but make no room.
         self.report(slots, window if slots else 0, self._pace.duration_s, borrowed)
 

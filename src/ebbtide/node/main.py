@@ -63,16 +63,7 @@ async def _serve(
         address = addresses.reachable(bound, via=addresses.of(head))
     # For the clients that tasks make.
     server.sendall(frame(Route("", addresses.reachable(bound, via="localhost"))))
-    info = NodeInfo(
-        config.id,
-        config.type,
-        config.total,
-        config.labels,
-        address,
-        os.getpid(),
-        pin,
-        addresses.machine_id(),
-    )
+    info = NodeInfo(config.id, config.type, config.total, config.labels, address, os.getpid(), pin)
     machine = NodeMachine(info, config.manager, device_ids(config.total))
     shell = NodeShell(machine, board, server, MemoryGuard(config.memory_limit), uploads)
     Redialer(shell, heads, token)
@@ -100,9 +91,7 @@ async def _serve(
 def _needs_tls(bound: str) -> bool:
     if bound.startswith("@"):
         return False
-    return handshake.ALWAYS_TLS_VARIABLE in os.environ or not addresses.is_loopback(
-        addresses.split(bound)[0]
-    )
+    return handshake.always_tls() or not addresses.is_loopback(addresses.split(bound)[0])
 
 
 def _default_address(head: socket.socket, advertised: bool) -> str:

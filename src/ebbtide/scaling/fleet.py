@@ -25,6 +25,7 @@ class Member(Struct, eq=False):
     info: NodeInfo | None = None
     token: str = ""  # For a node that was started by hand: the id of the token that it used.
     deadline_at: float | None = None  # Of its drain.
+    probed: bool = False  # The head has reached it at its address.
 
 
 class Pool(Struct, eq=False):

@@ -151,7 +151,7 @@ class Ledger:
         for lease in self.on_node[node].values():
             self.account_of(lease).loans = []
         for loan in loans:
-            if loan.lease in self.leases:
+            if loan.lease in self.on_node[node]:
                 self.account_of(self.leases[loan.lease]).loans.append(loan)
 
     def excuse_debts(self, node: str) -> None:

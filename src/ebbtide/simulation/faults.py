@@ -131,6 +131,9 @@ class Storm:
         near.submit(0.01, to=host.actor)
         self.world.run(0.2)
         host.node.hurt = True
+        self.world.start_node(node_type("manual", 2, 1))
+        for manager in self.world.managers.values():  # Or its provider would soon stop it.
+            manager.pause(PARTITION_S)
         for process in (host.node, near):
             process.cut_off_until = self.world.now + PARTITION_S
             if end := process.ends.get(HEAD):

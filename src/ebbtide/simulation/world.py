@@ -55,10 +55,10 @@ class SimHead(Process[HeadMachine]):
                     self.world.joined.add(name)
         elif not isinstance(command, Probe):
             super().perform(command)
-        elif not self.network.listeners[command.address].alive:
+        else:
+            alive, network = self.network.listeners[command.address].alive, self.network
             self.later(
-                self.network.delay(),
-                lambda: self.machine.found_dead(command.node, self.network.now),
+                network.delay(), lambda: self.machine.probed(command.node, alive, network.now)
             )
         return None
 

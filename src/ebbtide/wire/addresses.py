@@ -4,10 +4,7 @@ An address is HOST:PORT, or @NAME for a socket in Linux's abstract namespace, wh
 the machine and leaves no file behind.
 """
 
-import contextlib
-import functools
 import ipaddress
-import os
 import socket
 import sys
 from typing import Any
@@ -24,7 +21,7 @@ def split(address: Any, default_port: int = DEFAULT_PORT) -> tuple[str, int]:
         host, port = parts.hostname, parts.port
     except (ValueError, AttributeError, TypeError):
         host = port = None
-    if not host:
+    if not host or not all(0 < len(label) < 64 for label in host.removesuffix(".").split(".")):
         raise ValueError(f"an address looks like HOST:PORT, not {address!r}")
     return host, default_port if port is None else port
 
@@ -36,23 +33,6 @@ def join(host: str, port: int) -> str:
 def is_loopback(host: str) -> bool:
     address = ipaddress.ip_address(host)
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-
-
-def is_local(address: str) -> bool:
-    """Whether it leads to the machine of whoever dials it."""
-    if address.startswith("@") or split(address)[0] in (*LOOPBACK_OF, "localhost"):
-        return True
-    with contextlib.suppress(ValueError):
-        return is_loopback(split(address)[0])
-    return False
-
-
-@functools.cache
-def machine_id() -> str:
-    """The same for all processes that share a loopback."""
-    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
-        return f"{boot.read().strip()} {os.readlink('/proc/self/ns/net')}"
-    return socket.gethostname()
 
 
 def several(text: object) -> list[str]:
@@ -83,10 +63,9 @@ def of(listener: socket.socket) -> str:
 
 def reachable(address: str, via: str) -> str:
     """A listener on every interface of the machine at `via` is reached by that machine's host."""
-    if address.startswith("@"):
-        return address
-    host, port = split(address)
-    return join(split(via)[0], port) if host in LOOPBACK_OF else address
+    host, _, port = address.rpartition(":")
+    everywhere = host.strip("[]") in LOOPBACK_OF and port.isdecimal()
+    return join(split(via)[0], int(port)) if everywhere else address
 
 
 def tune(sock: socket.socket, dialing: bool) -> None:

@@ -24,7 +24,7 @@ from ebbtide.wire import addresses, sockets, tls
 
 ACCEPT_TIMEOUT_S = 5.0
 CONNECT_TIMEOUT_S = 20.0
-# Set it to encrypt on loopback too, wherever the token has a pin.
+# Set it to 1 to encrypt on loopback too, wherever the token has a pin.
 ALWAYS_TLS_VARIABLE = "EBBTIDE_TLS"
 RELAYED = b"\1"
 
@@ -61,6 +61,10 @@ class Versions(NamedTuple):
         else:
             return
         raise VersionMismatch(f"{name} has {mine}, but {other_name} has {theirs}")
+
+
+def always_tls() -> bool:
+    return os.environ.get(ALWAYS_TLS_VARIABLE) == "1"
 
 
 def _sign(verifier: bytes, side: bytes, nonces: bytes) -> bytes:
@@ -166,9 +170,7 @@ async def dial_any(heads: list[str], token: str, pickles: bool = True) -> socket
 async def _secure(address: str, pin: str, unproven: contextlib.ExitStack) -> socket.socket:
     for by_authority in (False, True)[: 1 + pin.endswith(tls.RENEWABLE)]:
         sock = unproven.enter_context(await sockets.connect(address))
-        if _is_local(sock) and not (
-            pin and os.environ.get(ALWAYS_TLS_VARIABLE) and address[0] != "@"
-        ):
+        if _is_local(sock) and not (pin and always_tls() and address[0] != "@"):
             return sock
         if not pin:
             raise AuthError(

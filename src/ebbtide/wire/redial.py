@@ -32,6 +32,7 @@ class Redialer:
     async def _dial(self, token: str) -> None:
         shell = self._shell
         machine: Tethered = shell.machine
+        failures = []
         for _ in self.addresses:
             self.addresses.append(self.addresses.pop(0))  # The last one used is the last tried.
             try:
@@ -39,12 +40,11 @@ class Redialer:
                     self.addresses[0], token, self._pickles, "", REDIAL_TIMEOUT_S
                 )
             except EbbtideError as error:
-                failure = error
+                failures.append(error)
             else:
                 shell.attach(sock, HEAD)
                 machine.head_reached(shell.now())
                 return shell.step()
-        machine.tether.unreachable(
-            str(failure), not isinstance(failure, ClusterUnavailable), shell.now()
-        )
+        final = not any(isinstance(failure, ClusterUnavailable) for failure in failures)
+        machine.tether.unreachable("; ".join(map(str, failures)), final, shell.now())
         return shell.step()

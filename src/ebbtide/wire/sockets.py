@@ -17,7 +17,10 @@ async def connect(address: str) -> socket.socket:
     if address.startswith("@"):
         targets = [(socket.AF_UNIX, f"\0{address[1:]}")]
     else:
-        found = await loop.getaddrinfo(*addresses.split(address), type=socket.SOCK_STREAM)
+        try:
+            found = await loop.getaddrinfo(*addresses.split(address), type=socket.SOCK_STREAM)
+        except ValueError as error:  # It may have come from a peer.
+            raise OSError(str(error)) from None
         targets = [(family, target) for family, _, _, _, target in found]
     while True:
         family, target = targets.pop(0)

@@ -10,19 +10,19 @@ TOKEN_VARIABLE = "EBBTIDE_TOKEN"
 ADDRESS_VARIABLE = "EBBTIDE_ADDRESS"
 
 
-def new_token(name: str, pin: str = "") -> Token:
-    return Token(f"{name}-{os.urandom(3).hex()}", os.urandom(24).hex(), pin)
+def new_token(name: str) -> Token:
+    return Token(f"{name}-{os.urandom(3).hex()}", os.urandom(24).hex())
 
 
-def scrub_environment() -> None:
-    """Wipe the token from the memory that /proc shows as this process's environment, too."""
-    if TOKEN_VARIABLE in os.environ:
+def scrub(variable: str) -> None:
+    """Remove a secret from the environment, and from the memory that /proc shows as that."""
+    if variable in os.environ:
         import ctypes
 
         getenv = ctypes.CDLL(None).getenv
         getenv.restype = ctypes.c_void_p
-        ctypes.memset(getenv(TOKEN_VARIABLE.encode()), 0, len(os.environb[TOKEN_VARIABLE.encode()]))
-        del os.environ[TOKEN_VARIABLE]
+        ctypes.memset(getenv(variable.encode()), 0, len(os.environb[variable.encode()]))
+        del os.environ[variable]
 
 
 def state_folder(given: Path | None) -> Path:

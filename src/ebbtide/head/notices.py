@@ -1,0 +1,102 @@
+"""What the head tells clients unasked, so that no work waits in silence."""
+
+from ebbtide.head.actors import Actors
+from ebbtide.head.desk import Desk
+from ebbtide.model import messages as m
+from ebbtide.model.nodes import NodeState
+from ebbtide.scaling import autoscaler
+from ebbtide.scaling.fleet import Fleet
+from ebbtide.scheduling import deadlock
+from ebbtide.scheduling.request import Request
+
+# Work that has held nothing for this long is checked for whether it ever can.
+STUCK_AFTER_S = 1.0
+WARN_AGAIN_S = 300.0
+CONTENTION_EVERY_S = 0.25
+
+
+class Notices:
+    def __init__(self, fleet: Fleet, actors: Actors, desk: Desk) -> None:
+        self._fleet = fleet
+        self._desk = desk
+        self._scheduler = actors.scheduler
+        self._membership = actors.membership
+        self._owners = actors.owners
+        self._warned: dict[object, float] = {}
+        self._stuck_check_at = self._contention_at = 0.0
+
+    def report_contention(self, now: float) -> None:
+        held = self._scheduler.ledger.held
+        if now >= self._contention_at and any(
+            key not in held and not request.borrowing
+            for key, request in self._scheduler.waiting.items()
+        ):
+            self._contention_at = now + CONTENTION_EVERY_S
+            for owner in dict.fromkeys(key[0] for key in held):
+                self._owners.tell(owner, m.Contended())
+
+    def find_stuck(self, now: float) -> None:
+        """Tell callers of work that waiting will not help, so that nothing hangs in silence."""
+        if now < self._stuck_check_at:
+            return
+        self._stuck_check_at = now + STUCK_AFTER_S / 2
+        self._warned = {key: until for key, until in self._warned.items() if until > now}
+        findings: dict[object, str | None] = {}
+        for request in list(self._scheduler.waiting.values()):
+            served = request.key in self._scheduler.ledger.held or request.borrowing
+            if (
+                served
+                or now < request.unserved_since + STUCK_AFTER_S
+                or autoscaler.may_supply(self._fleet, request)
+            ):
+                request.warning = None
+            elif deadlock.blocked_by_ancestors(self._scheduler, request):
+                reason = "the tasks that wait for it hold what it needs, and they lend only CPU"
+                reason += ", which a group cannot borrow" * (request.gang is not None)
+                self._scheduler.condemn(request, f"nothing can fit {request}: {reason}")
+            else:
+                wish = request.gang or request.shape
+                if wish not in findings:
+                    findings[wish] = self._desk.reports.blockers(request)
+                    fresh = (request.root, wish) not in self._warned
+                    if findings[wish] and fresh:
+                        self._warned[request.root, wish] = now + WARN_AGAIN_S
+                        self._warn(request, f"{request} cannot be placed: {findings[wish]}")
+                request.warning = findings[wish]
+
+    def _warn(self, request: Request, text: str) -> None:
+        _, resident = self._desk.resident_of(request.owner)
+        for owner in resident.watchers if resident else (request.owner,):
+            self._owners.tell(owner, m.Notice(text))
+
+    def pass_on_verdicts(self, now: float) -> None:
+        scheduler = self._scheduler
+        for name in sorted(scheduler.verdicts_changed):
+            if name in self._owners:
+                unfit = scheduler.unfit(name)
+                reasons = {request.key[1]: scheduler.explain(request) for request in unfit}
+                final = [request.key[1] for request in unfit if scheduler.offers.hopeless(request)]
+                self._owners.tell(name, m.Unfit(reasons, final))
+            else:
+                residents, resident = self._desk.resident_of(name)
+                if resident is not None:
+                    residents.judged(resident, now)
+        scheduler.verdicts_changed.clear()
+
+    def report_launches(self) -> None:
+        failure = None
+        for pool in dict.fromkeys(self._membership.failed_launches):
+            failure = f"a node of type {pool.type.name} failed to start: {pool.error}"
+            for request in {r.owner: r for r in self._scheduler.waiting.values()}.values():
+                self._warn(request, failure)
+        self._membership.failed_launches.clear()
+        if self._desk.awaiting_minimum and (failure or self._has_minimum()):
+            while self._desk.awaiting_minimum:
+                owner, question = self._desk.awaiting_minimum.pop()
+                self._owners.tell(
+                    owner, m.Answer(question, error=failure, error_type="EbbtideError")
+                )
+
+    def _has_minimum(self) -> bool:
+        pools = self._fleet.pools.values()
+        return bool(pools) and all(len(p.having(NodeState.READY)) >= p.minimum for p in pools)

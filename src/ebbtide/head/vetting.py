@@ -1,0 +1,86 @@
+"""Checks on what peers send, made before anything is changed or stored.
+
+Our own clients and nodes never fail them. They keep a faulty peer from stopping the head, or from
+leaving a record that would stop every later one.
+"""
+
+import math
+
+from ebbtide.model import messages as m
+from ebbtide.model.machine import ProtocolError
+from ebbtide.model.nodes import check_type_name
+from ebbtide.model.options import MAX_BUNDLES, MAX_CONCURRENCY
+from ebbtide.model.resources import CARD, GPU, MAX_AMOUNT, PROCESSES, UNIT, Needs
+from ebbtide.model.shape import Kind, Shape
+from ebbtide.scheduling.ledger import Ledger
+
+
+def vet(message: m.Message, ledger: Ledger) -> None:
+    sound = True
+    if isinstance(message, m.Demand):
+        sound = all(map(_want, message.wants))
+    elif isinstance(message, m.CreateActor):
+        concurrent = 1 <= message.traits.concurrency <= MAX_CONCURRENCY
+        sound = _shape(message.shape, "actor") and concurrent and _seconds(message.fit_timeout_s)
+    elif isinstance(message, m.CreateGroup | m.ResizeGroup):
+        sound = 0 < len(message.bundles) <= MAX_BUNDLES
+        sound &= all(_shape(bundle, "bundle") for bundle in message.bundles)
+        sound &= _seconds(getattr(message, "fit_timeout_s", None))
+    elif isinstance(message, m.DrainNode):
+        sound = _seconds(message.deadline_s)
+    elif isinstance(message, m.Hello):
+        sound = all(part.isalnum() for part in message.client.split("/")[1:])
+    elif isinstance(message, m.Join):
+        sound = _join(message, ledger)
+    if not sound:
+        raise ProtocolError(f"a malformed {type(message).__name__}")
+
+
+def _seconds(value: float | None) -> bool:
+    return value is None or 0 <= value < math.inf
+
+
+def _amounts(needs: Needs) -> bool:
+    return len(dict(needs)) == len(needs) and all(0 < amount < MAX_AMOUNT for _, amount in needs)
+
+
+def _shape(shape: Shape, kind: Kind) -> bool:
+    gpu, is_bundle = shape.amount(GPU), kind == "bundle"
+    return (
+        shape.kind == kind
+        and bool(shape.needs)
+        and _amounts(shape.needs)
+        and shape.amount(PROCESSES) == (not is_bundle)
+        and (gpu < UNIT or not gpu % UNIT)
+        and not any(name.startswith(CARD) for name, _ in shape.needs)
+        and not (is_bundle and (shape.group is not None or shape.bundle is not None))
+    )
+
+
+def _want(want: m.Want) -> bool:
+    timed = _seconds(want.age_s) and _seconds(want.duration_s)
+    return _shape(want.shape, "task") and want.count > 0 and timed
+
+
+def _join(join: m.Join, ledger: Ledger) -> bool:
+    node = join.node
+    try:
+        check_type_name(node.type)
+    except ValueError:
+        return False
+    if not _amounts(tuple(node.total.items())) or PROCESSES not in node.total:
+        return False
+    bundles: set[int | None] = {None}
+    for held in sorted(join.holdings.leases if join.holdings else (), key=lambda held: held.lease):
+        known = ledger.leases.get(held.lease)
+        if held.within not in bundles or not _amounts(held.shape.needs + held.cards):
+            return False
+        if known and (known.node, known.shape.kind, known.within) != (
+            node.id,
+            held.shape.kind,
+            held.within,
+        ):
+            return False
+        if held.shape.kind == "bundle":
+            bundles.add(held.lease)
+    return True

@@ -23,6 +23,8 @@ from ebbtide.model.options import Terms
 from ebbtide.model.shape import MAX_DEPTH
 
 H = TypeVar("H")
+# The end of a wait this short is not worth waking the client's thread for.
+BRIEF_WAIT_S = 0.002
 
 
 class NestedSession(Session):
@@ -30,6 +32,7 @@ class NestedSession(Session):
         self._habitat = habitat
         self._waits: list[None] = []  # One for each thread that waits; a list is atomic.
         self._made: list[Any] = []  # Futures and maps that may be unfinished.
+        self._watching = False  # The client's thread will soon look whether the wait is over.
         self._prune_above = 0
         self._pruning = threading.Lock()
         super().__init__(
@@ -94,13 +97,21 @@ class NestedSession(Session):
 
     def wait_ends(self) -> None:
         self._waits.pop()
-        if not self._awake:
+        if not self._awake and not self._watching:
             self._wake()
 
     def _before_step(self) -> None:
         demand = self._machine.demand
         demand.lineage = self._habitat.seat.lineage
         demand.lend(self._habitat.answered if self._waits else None, self._shell.now())
+        if self._waits and not self._watching:
+            self._watching = True
+            self._loop.call_later(BRIEF_WAIT_S, self._look_again)
+
+    def _look_again(self) -> None:
+        self._watching = False
+        if not self._waits:
+            self._pump()
 
     def new_watchers(self) -> list[Any]:
         return _Watchers(self)

@@ -16,6 +16,7 @@ from ebbtide.model.shape import Shape
 from ebbtide.node.records import Owner, Worker
 from ebbtide.scheduling import placement
 from ebbtide.scheduling.ledger import Account, Lease, Ledger, bundle_total
+from ebbtide.scheduling.placement import Cause
 from ebbtide.scheduling.scheduler import Scheduler
 
 # A brief wait is not worth the head's attention.
@@ -135,13 +136,13 @@ class Loans:
 
 
 def _eligible(want: m.Want, parent: Shape, account: Account) -> m.Want | None:
-    shape = want.shape
+    """The want as the loan's scheduler should see it: for no more leases than the loan holds."""
+    shape, cpu = want.shape, want.shape.amount(CPU)
     if shape.group is not None:
         if shape.group != parent.group or shape.bundle not in (None, parent.bundle):
             return None
         shape = structs.replace(shape, group=None, bundle=None)
-    if shape.placement == "spread" or not shape.amount(CPU):
+    why = placement.refusal(account, shape, account.total)
+    if shape.placement == "spread" or not cpu or (why and why.cause is not Cause.DRAINING):
         return None
-    if placement.refusal(structs.replace(account, open=True), shape, account.total):
-        return None
-    return structs.replace(want, shape=shape)
+    return m.Want(want.shape_id, shape, min(want.count, account.total[CPU] // cpu), 0.0, None)

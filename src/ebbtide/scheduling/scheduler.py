@@ -234,7 +234,7 @@ class Scheduler:
 
     def _rank(self, request: Request, claims: Claims) -> _Rank:
         priority, since = -request.shape.priority, request.unserved_since
-        if claims.starving(request):
+        if len(self._lines) == 1 or claims.starving(request):  # Shares only settle rivalries.
             return priority, False, 0, 0, 0, since, request.serial, request.key
         own: resources.Amounts = {}
         resources.add(own, request.shape.needs, self.ledger.held[request.key])

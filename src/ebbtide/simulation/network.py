@@ -83,7 +83,7 @@ class End:
 
     def send(self, message: Message) -> None:
         if not self.mute:
-            self.other.arrive(frame(message))
+            self.other.arrive(bytes(frame(message)))
 
     def arrive(self, data: bytes | None) -> None:
         network = self.process.network

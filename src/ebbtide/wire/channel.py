@@ -1,5 +1,6 @@
 """A blocking connection, for processes that run no event loop."""
 
+import mmap
 import os
 import select
 import socket
@@ -8,7 +9,7 @@ from typing import Any
 
 from ebbtide.wire.frames import Parser
 
-_READ_BYTES = 64 * 1024
+_READ_BYTES = 1024 * 1024
 _FD_BYTES = 4
 _ANCILLARY_BYTES = socket.CMSG_SPACE(16 * _FD_BYTES)
 
@@ -18,7 +19,7 @@ class Channel:
         sock.setblocking(True)
         self.sock = sock
         self.fds: deque[int] = deque()  # Files that came with messages, in their order.
-        self._scratch = memoryview(bytearray(_READ_BYTES))
+        self._scratch = memoryview(mmap.mmap(-1, _READ_BYTES, flags=mmap.MAP_PRIVATE))
         self._parser = Parser()
         # A thread blocked in `recv` is also woken whenever the peer reads; one in `poll` is not.
         self._poller = select.poll()

@@ -12,14 +12,16 @@ from ebbtide.model.messages import MAX_ACTOR_BYTES, Message, all_messages
 MAX_FRAME_BYTES = MAX_ACTOR_BYTES + 1024 * 1024
 
 _HEADER = struct.Struct("<I")
-_encode = msgspec.msgpack.Encoder().encode
+_encode_into = msgspec.msgpack.Encoder().encode_into
 _decode = msgspec.msgpack.Decoder(Union[tuple(all_messages())]).decode  # noqa: UP007
-_pack, _unpack_from = _HEADER.pack, _HEADER.unpack_from
+_pack_into, _unpack_from = _HEADER.pack_into, _HEADER.unpack_from
 
 
-def frame(message: Message) -> bytes:
-    body = _encode(message)
-    return _pack(len(body)) + body
+def frame(message: Message) -> bytearray:
+    data = bytearray()
+    _encode_into(message, data, 4)
+    _pack_into(data, 0, len(data) - 4)
+    return data
 
 
 class Parser:

@@ -47,7 +47,7 @@ class Link:
         self._parser = Parser()
         self.fds: deque[int] | None = None  # Set it to accept files, which then gather here.
         self.local = sock.family == socket.AF_UNIX
-        self._unsent: deque[tuple[bytes | memoryview, Sequence[int]]] = deque()
+        self._unsent: deque[tuple[bytes | bytearray | memoryview, Sequence[int]]] = deque()
         self.unsent_bytes = 0
         self._streams: deque[Iterator[Message]] = deque()
         self._paused_feeders: set[Link] = set()
@@ -70,7 +70,7 @@ class Link:
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
         self._send_bytes(frame(message), fds)
 
-    def _send_bytes(self, data: bytes | memoryview, fds: Sequence[int] = ()) -> None:
+    def _send_bytes(self, data: bytes | bytearray | memoryview, fds: Sequence[int] = ()) -> None:
         if not self._writable:
             return
         if not self._unsent:
@@ -176,7 +176,7 @@ class Link:
         """In a forked child: let go of the socket without disturbing the parent's use of it."""
         self._sock.close()
 
-    def _write(self, data: bytes | memoryview, fds: Sequence[int]) -> int:
+    def _write(self, data: bytes | bytearray | memoryview, fds: Sequence[int]) -> int:
         sent = 0
         try:
             if fds:

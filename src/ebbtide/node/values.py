@@ -1,6 +1,8 @@
 """A worker's copies of one client's functions, classes and large values."""
 
+from types import FunctionType
 from typing import Any
+from weakref import WeakValueDictionary
 
 from ebbtide.wire import references
 from ebbtide.wire.packing import Packer, is_read_only, unpack
@@ -8,6 +10,8 @@ from ebbtide.wire.regions import Region
 
 # Loading a class changes it in place, so whoever loaded it last decides what it is now.
 _applied: dict[type, references.ClassVersion] = {}
+# In a recursion, many nested clients send the same function.
+_functions: WeakValueDictionary[bytes, FunctionType] = WeakValueDictionary()
 
 
 class Values:
@@ -17,6 +21,7 @@ class Values:
         self._plain: dict[int, Any] = {}  # Loaded code that defines no class.
         self._with_classes: dict[int, references.Code] = {}
         self._stored: dict[int, bytes | Region] = {}
+        self._loads = 0
 
     def store(self, key: int, data: bytes | Region) -> None:
         self._stored[key] = data
@@ -34,6 +39,10 @@ class Values:
         if code is not None and all(_applied[known.cls] == known for known in code.classes):
             return code.obj
         data: Any = self._stored[key]
+        self._loads += 1
+        if type(data) is bytes and (function := _functions.get(data)):
+            return self._plain.setdefault(key, function)
+        loads = self._loads
         if isinstance(data, Region):
             data = data.view() if is_read_only(data.view()) else data.private_view()
         loaded = unpack(data)
@@ -45,6 +54,9 @@ class Values:
             self._with_classes[key] = loaded
         elif loaded.reusable:
             self._plain[key] = loaded.obj
+            # Unless it refers to other values, whose keys mean something only to this client.
+            if type(loaded.obj) is FunctionType and type(data) is bytes and loads == self._loads:
+                _functions[data] = loaded.obj
         return loaded.obj
 
     def _reduce(self, obj: Any, notes: list[Any]) -> Any:

@@ -72,6 +72,21 @@ def test_higher_priority_goes_next():
     finish(world, client.submit(1.0, 4, priority=1), seconds=2.6)
 
 
+def test_many_priorities_run_in_order_and_all_count_as_demand():
+    world, _, client = fixed(1)
+    client.submit(1.0, priority=1000)
+    world.run(0.5)
+    items = [client.submit(0.1, priority=n * 37 % 100)[0] for n in range(100)]
+    for item in items[:30]:
+        client.cancel(item)
+    world.run(0.1)
+    requests = world.head.machine.scheduler.requests.values()
+    assert len(requests) < 20 and sum(request.wanted for request in requests) >= 71
+    finish(world, items[30:])
+    priorities = [item.terms.shape.priority for item in sorted(items[30:], key=started)]
+    assert priorities == sorted(priorities, reverse=True)
+
+
 def test_two_clients_share_evenly_and_nothing_runs_twice():
     world, _, first = fixed(2, cpu=2)
     flood = first.submit(0.05, 2000)

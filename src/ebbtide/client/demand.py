@@ -4,6 +4,10 @@ Growth that needs a decision is stated at once. Anything else waits a little, so
 stream of calls does not involve the head.
 """
 
+import heapq
+import itertools
+from collections import Counter
+
 from msgspec import structs
 
 from ebbtide.client.tasks import Queue
@@ -28,9 +32,18 @@ class Demand:
         self.due_at = self.lend_at = NEVER
         self._commands = commands
         self._home = home
+        self._aside: dict[Shape, list[tuple[int, int, Queue]]] = {}
+        self._aside_counts: dict[int, int] = {}
+        self._aside_total: Counter[Shape] = Counter()
+        self._order = itertools.count()
         self._contended_until = 0.0
         self._lending: int | None = None  # While the task waits: which task it is.
         self._lent: int | None = None  # The same, as the node last heard it.
+
+    def activate(self, queue: Queue) -> None:
+        self.active[queue.id] = queue
+        if queue.id in self._aside_counts:
+            self._aside_total[_family(queue.shape)] -= self._aside_counts.pop(queue.id)
 
     def contended(self, now: float) -> None:
         self._contended_until, self.due_at = now + CONTENTION_S, now
@@ -64,6 +77,8 @@ class Demand:
 
     def tell_head(self, now: float) -> None:
         wants, was_wanted = [], False
+        if self._aside or len(self.active) > MAX_PRIORITIES:
+            self._set_aside()
         for queue in list(self.active.values()):
             was_wanted |= queue.stated > 0
             count, borrowed = queue.queued + queue.sent, _borrowed(queue)
@@ -76,8 +91,10 @@ class Demand:
                 self.lend_at = min(self.lend_at, now if queue.lent_for else NEVER)
                 queue.lent_for = 0
                 del self.active[queue.id]
+        if self._aside:
+            self._count_the_rest(wants)
         if wants or was_wanted:
-            self._commands.append(Send(HEAD, m.Demand(self._summarise(wants))))
+            self._commands.append(Send(HEAD, m.Demand(wants)))
         self.due_at = now + m.DEMAND_BEAT_S if wants else NEVER
 
     def tell_node(self, connected: bool, now: float) -> None:
@@ -102,17 +119,39 @@ class Demand:
             queue.id, queue.shape, count, age_s, queue.duration_s, self.lineage, borrowed > 0
         )
 
-    def _summarise(self, wants: list[m.Want]) -> list[m.Want]:
-        if len(wants) <= MAX_PRIORITIES:
-            return wants
-        families: dict[Shape, list[m.Want]] = {}
-        for want in sorted(wants, key=lambda want: -want.shape.priority):
-            family = families.setdefault(structs.replace(want.shape, priority=0), [])
-            if len(family) < MAX_PRIORITIES or self.active[want.shape_id].lanes:
-                family.append(want)
-            else:
-                family[-1].count += want.count
-        return [want for family in families.values() for want in family]
+    def _set_aside(self) -> None:
+        """Keep only the highest priorities of each shape active, and the rest in a heap."""
+        for heap in self._aside.values():
+            restored = 0
+            while heap and restored < MAX_PRIORITIES:
+                queue = heapq.heappop(heap)[-1]
+                if queue.id in self._aside_counts and queue.queued:
+                    restored += 1
+                    self.activate(queue)
+                elif queue.id in self._aside_counts:  # All its calls were cancelled.
+                    self._aside_total[_family(queue.shape)] -= self._aside_counts.pop(queue.id)
+        self._aside = {family: heap for family, heap in self._aside.items() if heap}
+        named: Counter[Shape] = Counter()
+        for queue in sorted(self.active.values(), key=lambda queue: -queue.shape.priority):
+            family = _family(queue.shape)
+            named[family] += queue.queued > 0
+            if named[family] > MAX_PRIORITIES and queue.queued and not queue.lanes:
+                del self.active[queue.id]
+                queue.stated, queue.unfit = 0, None
+                self._aside_counts[queue.id] = queue.queued
+                self._aside_total[family] += queue.queued
+                entry = (-queue.shape.priority, next(self._order), queue)
+                heapq.heappush(self._aside.setdefault(family, []), entry)
+
+    def _count_the_rest(self, wants: list[m.Want]) -> None:
+        """What is set aside still needs nodes, so it counts with the lowest of its kind."""
+        by_priority = sorted(wants, key=lambda want: -want.shape.priority)
+        for family, want in {_family(want.shape): want for want in by_priority}.items():
+            want.count += self._aside_total[family]
+
+
+def _family(shape: Shape) -> Shape:
+    return structs.replace(shape, priority=0)
 
 
 def _borrowed(queue: Queue) -> int:

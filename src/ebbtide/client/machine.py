@@ -131,7 +131,7 @@ class ClientMachine(Machine):
                 queue = self._by_target.get(terms.actor or terms.shape) or self._new_queue(terms)
                 self._stirred[queue] = None
                 if queue.actor is None:
-                    self.demand.active[queue.id] = queue
+                    self.demand.activate(queue)
                 if queue.unfit is not None:
                     self._timer_at = now
             if not task.dead:

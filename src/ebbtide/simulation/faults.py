@@ -91,6 +91,7 @@ class Storm:
         return {
             self.submit: 12,
             self.map: 3,
+            lambda: [self.client().submit(0.001, priority=-n) for n in range(40)]: 1,
             self.cancel: 2,
             self.resize: 2,
             self.drain: 2,

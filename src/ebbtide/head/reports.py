@@ -123,7 +123,7 @@ class Reports:
             _some([f"{a.title} is {self._actor(a, now)}" for a in actors], "; "),
         )
         if member.state is NodeState.DRAINING:
-            running = self._membership.sessions[member.id].tally.running
+            running = sum(lease.shape.kind == "task" for lease in held.values())
             rest = f"{running} still running" if running else "a client has yet to confirm results"
             if loans := len(self._scheduler.ledger.accounts[member.id].loans):
                 rest += f", of which {loans} waiting for other work"
@@ -154,7 +154,7 @@ class Reports:
             ),
             labels=offer.labels,
             pid=member.info.pid if member.info else None,
-            manager=session.manager if session else member.pool.manager if member.pool else None,
+            manager=(session and session.manager) or (member.pool.manager if member.pool else None),
         )
 
 

@@ -24,7 +24,8 @@ from ebbtide.managers.shell import ManagerShell
 from ebbtide.model.credentials import Principal, Token
 from ebbtide.model.launch import NodeConfig, python_command
 from ebbtide.model.machine import HEAD, Exit
-from ebbtide.model.resources import MEMORY
+from ebbtide.model.nodes import NodeType
+from ebbtide.model.resources import MEMORY, Amounts
 from ebbtide.node import gpus
 from ebbtide.wire import addresses, tokens
 from ebbtide.wire.limits import raise_file_limit
@@ -96,11 +97,12 @@ async def _serve(service: Service) -> Exit:
 
 
 def _manage(head: HeadShell, config: ManagerConfig, service: Service) -> ManagerShell:
-    fleet, recipe = head.machine.fleet, _recipe(config, service, head.machine.keyring.for_node)
+    fleet, node_type = head.machine.fleet, config.node_type()
+    recipe = _recipe(config, node_type.total, service, head.machine.keyring.for_node)
     provider = _local_provider(
-        config, f"{config.name}-{fleet.cluster_id}-" if fleet.members else None
+        node_type, f"{config.name}-{fleet.cluster_id}-" if fleet.members else None
     )
-    manager = ManagerShell(config.node_type(), provider, recipe, service.store is not None)
+    manager = ManagerShell(node_type, provider, recipe, service.store is not None)
     ours, theirs = socket.socketpair()
     manager.attach(theirs, HEAD)
     manager.step()
@@ -109,9 +111,9 @@ def _manage(head: HeadShell, config: ManagerConfig, service: Service) -> Manager
     return manager
 
 
-def _local_provider(config: ManagerConfig, adopt_prefix: str | None) -> LocalProvider:
+def _local_provider(node_type: NodeType, adopt_prefix: str | None) -> LocalProvider:
     """Its nodes divide the machine's GPUs among them, if there are enough to go round."""
-    each, nodes = len(gpus.device_ids(config.node_type().total)), config.max_nodes or 0
+    each, nodes = len(gpus.device_ids(node_type.total)), node_type.max_nodes
     devices = gpus.detect() if each and nodes > 1 else []
     starts = range(0, each * nodes, each) if 0 < each * nodes <= len(devices) else ()
     return LocalProvider(
@@ -120,10 +122,9 @@ def _local_provider(config: ManagerConfig, adopt_prefix: str | None) -> LocalPro
 
 
 def _recipe(
-    config: ManagerConfig, service: Service, token_for: Callable[[str], str]
+    config: ManagerConfig, total: Amounts, service: Service, token_for: Callable[[str], str]
 ) -> Callable[[str], Launch]:
     host, port = addresses.split(addresses.of(service.listener))
-    total = config.node_type().total
     node = partial(
         NodeConfig,
         heads=[

@@ -24,7 +24,7 @@ DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
 Address = Annotated[
     str,
     Option(
-        envvar="EBBTIDE_ADDRESS",
+        envvar=tokens.ADDRESS_VARIABLE,
         metavar="HOST:PORT",
         help="The head's. Separate several by commas.",
     ),

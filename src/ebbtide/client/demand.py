@@ -62,7 +62,7 @@ class Demand:
             if self._lending is not None and count != queue.lent_for:
                 rose = count > queue.lent_for
                 self.lend_at = now if rose else min(self.lend_at, now + RESTATE_AFTER_S)
-            borrowed = _borrowed(queue)
+            borrowed = queue.borrowed
             count, slots, urgent_at = (
                 max(0, count - borrowed),
                 slots - borrowed,
@@ -81,7 +81,7 @@ class Demand:
             self._set_aside()
         for queue in list(self.active.values()):
             was_wanted |= queue.stated > 0
-            count, borrowed = queue.queued + queue.sent, _borrowed(queue)
+            count, borrowed = queue.queued + queue.sent, queue.borrowed
             queue.stated = max(0, count - borrowed)
             if queue.stated:
                 wants.append(self._want(queue, queue.stated, borrowed, now))
@@ -152,7 +152,3 @@ class Demand:
 
 def _family(shape: Shape) -> Shape:
     return structs.replace(shape, priority=0)
-
-
-def _borrowed(queue: Queue) -> int:
-    return sum(lane.borrowed for lane in queue.lanes.values())

@@ -107,6 +107,10 @@ class Queue(Struct, eq=False):
         return slots
 
     @property
+    def borrowed(self) -> int:
+        return sum(lane.borrowed for lane in self.lanes.values())
+
+    @property
     def busy(self) -> bool:
         sent = (task for lane in self.lanes.values() for task in lane.sent.values())
         return self.queued > 0 or any(not task.dead for task in sent)

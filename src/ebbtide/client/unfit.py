@@ -40,7 +40,7 @@ class Unfit:
         for queue in self._demand.active.values():
             if queue.unfit is None:
                 continue
-            if any(lane.borrowed for lane in queue.lanes.values()):  # They are running on a loan.
+            if queue.borrowed:  # They are running on a loan.
                 next_at = soon
                 continue
             for task in queue.live():

@@ -142,8 +142,7 @@ class Membership:
 
     def repeat_drain(self, member: Member, now: float) -> None:
         if member.state is NodeState.DRAINING:
-            left = None if member.deadline_at is None else max(0.0, member.deadline_at - now)
-            self.tell(member.id, m.Drain(left))
+            self.tell(member.id, m.Drain(member.deadline_s(now)))
 
     def heartbeat(self, session: Session, beat: m.Heartbeat, now: float) -> None:
         member = session.member
@@ -322,9 +321,7 @@ class Membership:
         proposals: dict[str, list[m.Proposal]] = {}
         for request, leases in grants:
             for lease in leases:
-                proposal = m.Proposal(
-                    lease.id, lease.owner, request.key[1], lease.shape, lease.cards, lease.within
-                )
+                proposal = lease.as_proposal()
                 proposal.lineage, proposal.token = request.lineage, token_for(request.root)
                 proposals.setdefault(lease.node, []).append(proposal)
         for node, batch in proposals.items():

@@ -65,9 +65,11 @@ class Notices:
                 request.warning = findings[wish]
 
     def _warn(self, request: Request, text: str) -> None:
-        _, resident = self._desk.resident_of(request.owner)
-        for owner in resident.watchers if resident else (request.owner,):
-            self._owners.tell(owner, m.Notice(text))
+        residents, resident = self._desk.resident_of(request.owner)
+        if resident is None:
+            self._owners.tell(request.owner, m.Notice(text))
+        else:
+            residents.warn(resident, text)
 
     def pass_on_verdicts(self, now: float) -> None:
         scheduler = self._scheduler

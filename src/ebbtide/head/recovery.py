@@ -200,9 +200,7 @@ class Recovery:
     def adopt_reported(self, session: Session, holdings: m.Holdings, now: float) -> None:
         node, ledger = session.member.id, self._scheduler.ledger
         for held in sorted(holdings.leases, key=lambda held: held.lease):
-            lease = Lease(
-                held.lease, node, (held.owner, held.shape_id), held.shape, held.cards, held.within
-            )
+            lease = Lease.of(held, node)
             known = ledger.leases.get(lease.id)
             if known is None:
                 self._scheduler.adopt(lease)
@@ -224,7 +222,7 @@ def _ownership(resident: Actor | Group) -> tuple[str, str, Role, float]:
 
 
 def _node_record(member: Member, now: float) -> records.Node:
-    left = None if member.deadline_at is None else max(0.0, member.deadline_at - now)
+    left = member.deadline_s(now)
     kind = member.pool.type if member.pool else None
     return records.Node(
         member.state, member.reason, kind, member.info, member.token, left, member.probed

@@ -147,10 +147,7 @@ class NodeMachine(Machine):
     def head_reached(self, now: float) -> None:
         """Say everything, since this head may know nothing, or may have missed anything."""
         self.tether.reached(now)
-        leases = [
-            m.Proposal(n.id, n.owner, n.request[1], n.shape, n.cards, n.within)
-            for n in self.ledger.leases.values()
-        ]
+        leases = [lease.as_proposal() for lease in self.ledger.leases.values()]
         hosts = self.hosts.items()
         unstarted = [lease for lease, host in hosts if host.worker is None]
         started = [
@@ -179,8 +176,7 @@ class NodeMachine(Machine):
 
     def _consider(self, proposal: m.Proposal, now: float) -> None:
         self._seen, shape = proposal.lease, proposal.shape
-        request = (proposal.owner, proposal.shape_id)
-        lease = Lease(proposal.lease, self.id, request, shape, proposal.cards, proposal.within)
+        lease = Lease.of(proposal, self.id)
         if not self._fits(lease):
             self._changed = True  # The next heartbeat leaves it out, and that is the rejection.
             return

@@ -17,7 +17,7 @@ from typing import Any
 
 from ebbtide.model import messages as m
 from ebbtide.model.habitat import Habitat
-from ebbtide.node import context
+from ebbtide.node import context, gpus
 from ebbtide.node.actor import Actor
 from ebbtide.node.board import CALL, CUTOFF, ITEM, TICKET_BYTES, Board, ticket
 from ebbtide.node.replies import Replies
@@ -87,7 +87,7 @@ class Worker:
         if not habitat.node:
             os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(setup.threads)))
             if setup.gpu_ids is not None:
-                os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(setup.gpu_ids)
+                os.environ[gpus.VISIBLE] = ",".join(setup.gpu_ids)
                 self._context.gpu_ids = [int(n) if n.isdigit() else n for n in setup.gpu_ids]
             name = os.path.basename(os.fsdecode(environment.cwd))
             folders = [

@@ -27,6 +27,9 @@ class Member(Struct, eq=False):
     deadline_at: float | None = None  # Of its drain.
     probed: bool = False  # The head has reached it at its address.
 
+    def deadline_s(self, now: float) -> float | None:
+        return None if self.deadline_at is None else max(0.0, self.deadline_at - now)
+
 
 class Pool(Struct, eq=False):
     """The nodes of one manager."""

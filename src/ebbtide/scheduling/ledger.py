@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Struct, field, structs
 
 from ebbtide.model import resources
-from ebbtide.model.messages import Loan
+from ebbtide.model.messages import Loan, Proposal
 from ebbtide.model.resources import CPU, PROCESSES, Amounts, Needs
 from ebbtide.model.shape import Shape, root_of
 
@@ -28,6 +28,14 @@ class Lease(Struct, frozen=True, gc=False):
     shape: Shape
     cards: Needs = ()
     within: int | None = None  # The lease of the bundle that it is cut from.
+
+    @classmethod
+    def of(cls, proposal: Proposal, node: str) -> "Lease":
+        request = (proposal.owner, proposal.shape_id)
+        return cls(proposal.lease, node, request, proposal.shape, proposal.cards, proposal.within)
+
+    def as_proposal(self) -> Proposal:
+        return Proposal(self.id, *self.request, self.shape, self.cards, self.within)
 
     @property
     def owner(self) -> str:

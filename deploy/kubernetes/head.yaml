@@ -1,0 +1,61 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: ebbtide
+spec:
+  selector: {app.kubernetes.io/name: ebbtide, app.kubernetes.io/component: head}
+  ports:
+    - {name: ebbtide, port: 7711}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: ebbtide
+spec:
+  serviceName: ebbtide
+  replicas: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: ebbtide, app.kubernetes.io/component: head}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: ebbtide, app.kubernetes.io/component: head}
+    spec:
+      serviceAccountName: ebbtide
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: head
+          image: registry.example.org/ebbtide:0.1.0
+          command: [ebbtide, head]
+          # Nodes reach the head by the Service's name.
+          args: [--config, /etc/ebbtide/head.toml, --listen, "0.0.0.0:7711", --advertise, ebbtide]
+          env:
+            # The state folder is /state/ebbtide, for commands under `kubectl exec` too.
+            - {name: XDG_STATE_HOME, value: /state}
+          ports:
+            - {name: ebbtide, containerPort: 7711}
+          readinessProbe:
+            tcpSocket: {port: ebbtide}
+            periodSeconds: 2
+          resources:
+            requests: {cpu: 500m, memory: 512Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: config, mountPath: /etc/ebbtide, readOnly: true}
+            - {name: state, mountPath: /state}
+      volumes:
+        - name: config
+          configMap: {name: ebbtide}
+  volumeClaimTemplates:
+    - metadata:
+        name: state
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 1Gi}

@@ -1,0 +1,5 @@
+"""Nodes as bare Kubernetes pods."""
+
+from ebbtide.providers.kubernetes.provider import KubernetesProvider
+
+__all__ = ["KubernetesProvider"]

@@ -60,6 +60,7 @@ class Standing:
         self.folder = folder
         self.processes = []
         self.address = "127.0.0.1:0"
+        self.env = {}
 
     def command(self, *args, state="state"):
         folder = ("--state-dir", self.folder / state) if state else ()
@@ -67,7 +68,8 @@ class Standing:
 
     def spawn(self, *args, state="state", **env):
         command = self.command(*args, state=state)
-        process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | env)
+        env = os.environ | self.env | env
+        process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env)
         self.processes.append(process)
         return process
 
@@ -96,15 +98,20 @@ class Standing:
     def client(self, token=None, **options):
         return ebbtide.Client(self.address, token=token or self.token, **options)
 
+    def kill(self):
+        running = [process for process in self.processes if process.poll() is None]
+        family = [
+            child for p in running for child in psutil.Process(p.pid).children(recursive=True)
+        ]
+        for process in (*running, *family):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
 
 @pytest.fixture
 def standing(tmp_path):
     cluster = Standing(tmp_path)
     yield cluster
-    running = [process for process in cluster.processes if process.poll() is None]
-    family = [child for p in running for child in psutil.Process(p.pid).children(recursive=True)]
-    for process in (*running, *family):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
+    cluster.kill()
     for process in cluster.processes:
         assert "Traceback" not in process.communicate()[1]

@@ -13,12 +13,12 @@ import ebbtide
 PATIENCE_S = 30
 
 
-def wait_for(condition, what=None):
+def wait_for(condition, what=None, patience_s=PATIENCE_S, every_s=0.005):
     """The condition's value, once it is true."""
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + patience_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what or condition}"
-        time.sleep(0.005)
+        time.sleep(every_s)
     return value
 
 

@@ -8,7 +8,7 @@ import pytest
 from support import Counter, alive, all_free, echo, start_script, wait_for, where
 
 import ebbtide
-from ebbtide.node import gpus
+from ebbtide.hardware import gpus
 
 ONE = {"cpu": 1}
 

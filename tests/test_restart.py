@@ -14,7 +14,7 @@ from testbeds import postgres
 
 import ebbtide
 from ebbtide.head import records, store
-from ebbtide.managers.local import _find_nodes
+from ebbtide.providers.local import _find_nodes
 
 MANAGER = '[[manager]]\nname = "batch"\ncpu = 1\nmax_nodes = 3\nidle_timeout = 0.5\n'
 

@@ -19,6 +19,7 @@ from ebbtide.head.recovery import Recovery
 from ebbtide.managers.machine import ManagerMachine
 from ebbtide.model import messages as m
 from ebbtide.model.machine import HEAD, Close
+from ebbtide.model.provision import Cadence
 from ebbtide.model.tether import Tether
 from ebbtide.node.host import Host
 from ebbtide.node.lane import Lane
@@ -162,7 +163,9 @@ def test_an_older_head_is_refused():
     tether = Tether(commands := [])
     assert tether.welcomed(terms, 0)
     assert not tether.welcomed(structs.replace(terms, epoch=4), 1) and commands == [Close(HEAD)]
-    manager = ManagerMachine(node_type(), 1, 0, durable=True)
+    manager = ManagerMachine("x", node_type(), Cadence(), embedded=False)
     for epoch, node in ((5, "new"), (4, "old")):
-        manager.receive(HEAD, [m.Orders(epoch, [node], [], [])], 0)
+        manager.receive(
+            HEAD, [structs.replace(terms, epoch=epoch), m.Orders({node: ""}, [], [])], 0
+        )
     assert list(manager.instances) == ["new"]

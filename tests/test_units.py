@@ -10,10 +10,10 @@ import uvloop
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ebbtide.hardware.measure import Cgroups, capacity
 from ebbtide.model import messages as m
 from ebbtide.model import resources
 from ebbtide.model.machine import ProtocolError
-from ebbtide.node.measure import Cgroups, capacity
 from ebbtide.wire.frames import Parser, frame
 from ebbtide.wire.link import Link
 

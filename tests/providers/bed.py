@@ -17,6 +17,7 @@ class Bed(ABC):
     @classmethod
     def lacks(cls):
         """Why it cannot run here, or None."""
+        return None
 
     @abstractmethod
     def settings(self):

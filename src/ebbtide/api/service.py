@@ -2,38 +2,36 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import signal
 import socket
 import ssl
 import sys
-from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING
 
 import msgspec
 import uvloop
 
-from ebbtide.api.config import PRELOAD, HeadConfig, ManagerConfig
+from ebbtide.api import managing
+from ebbtide.api.config import LOCAL, HeadConfig, ManagerConfig
 from ebbtide.head import records
 from ebbtide.head.machine import HeadMachine
 from ebbtide.head.shell import HeadShell
-from ebbtide.managers.local import LocalProvider
-from ebbtide.managers.provider import Launch
 from ebbtide.managers.shell import ManagerShell
 from ebbtide.model.credentials import Principal, Token
-from ebbtide.model.launch import NodeConfig, python_command
 from ebbtide.model.machine import HEAD, Exit
-from ebbtide.model.nodes import NodeType
-from ebbtide.model.resources import MEMORY, Amounts
-from ebbtide.node import gpus
+from ebbtide.scaling.policy import policy_named
 from ebbtide.wire import addresses, tokens
 from ebbtide.wire.limits import raise_file_limit
 
 if TYPE_CHECKING:
     from ebbtide.head.store import Store
 
-STOP_TIMEOUT_S = 6.0  # For providers to confirm that their nodes have gone.
+log = logging.getLogger(__name__)
+
+STOP_TIMEOUT_S = 6.0  # For providers to confirm that their nodes have gone,
+MAX_STOP_S = 120.0  # and for them to be told at all, within their rate limits.
 
 
 class Service(msgspec.Struct):
@@ -44,6 +42,17 @@ class Service(msgspec.Struct):
     lifeline: int | None = None  # and ends when this can be read.
     context: ssl.SSLContext | None = None
     pin: str = ""
+    advertise: str | None = None
+    trial: bool = False
+    stop_timeout_s: float = STOP_TIMEOUT_S
+
+    @property
+    def advertised(self) -> str:
+        """Where other machines reach the head."""
+        host, port = addresses.split(addresses.of(self.listener))
+        if self.advertise:
+            return addresses.join(*addresses.split(self.advertise, default_port=port))
+        return addresses.join(socket.gethostname() if host in addresses.LOOPBACK_OF else host, port)
 
 
 def new_cluster() -> records.Cluster:
@@ -53,22 +62,24 @@ def new_cluster() -> records.Cluster:
 def run(service: Service) -> Exit:
     """Serve until a signal comes."""
     raise_file_limit()
-    return uvloop.run(_serve(service))
+    return uvloop.run(serve(service))
 
 
-async def _serve(service: Service) -> Exit:
+async def serve(service: Service) -> Exit:
     store, loop = service.store, asyncio.get_running_loop()
     settings = service.config.settings(durable=store is not None)
-    machine = HeadMachine(
-        service.state, store.epoch if store else 1, settings, service.pin, HeadShell.now()
-    )
+    epoch, policy = store.epoch if store else 1, policy_named(service.config.policy)
+    machine = HeadMachine(service.state, epoch, settings, service.pin, HeadShell.now(), policy)
     head = HeadShell(machine, store)
     head.stop_on_errors()
 
     async def stop() -> None:
         """Busy nodes of a durable cluster are left running, for the next head to adopt."""
-        give_up_at = head.now() + STOP_TIMEOUT_S
-        while store is not None and not machine.retire(head.now()) and head.now() < give_up_at:
+        since, types = head.now(), [manager.name for manager in service.config.manager]
+        while store is not None and not machine.retire(types, head.now()):
+            untold = any(manager.machine.stops_to_send for manager in managers)
+            if head.now() > since + (MAX_STOP_S if untold else STOP_TIMEOUT_S):
+                break
             head.step()
             await asyncio.sleep(0.01)
         head.exit(Exit("it was told to stop", planned=True))
@@ -83,69 +94,44 @@ async def _serve(service: Service) -> Exit:
     if service.lifeline is not None:
         loop.add_reader(service.lifeline, told_to_stop)
     managers = [_manage(head, manager, service) for manager in service.config.manager]
-    machine.membership.forget_absent_managers(head.now())
+    machine.suppliers.forget_absent(head.now())
     head.spawn(head.serve(service.listener, service.context))
     head.step()
     ending = await head.exited
     await head.close()
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(STOP_TIMEOUT_S):
-            await asyncio.gather(*(manager.exited for manager in managers))
+        async with asyncio.timeout(service.stop_timeout_s):
+            await asyncio.gather(*(asyncio.shield(manager.exited) for manager in managers))
     for manager in managers:
+        if store is None and (left := manager.machine.instances):
+            ending = Exit(f"its provider may still hold {', '.join(left)}", planned=False)
         await manager.close()
     return ending
 
 
 def _manage(head: HeadShell, config: ManagerConfig, service: Service) -> ManagerShell:
-    fleet, node_type = head.machine.fleet, config.node_type()
-    recipe = _recipe(config, node_type.total, service, head.machine.keyring.for_node)
-    provider = _local_provider(
-        node_type, f"{config.name}-{fleet.cluster_id}-" if fleet.members else None
+    bound = addresses.of(service.listener)
+    host, port = addresses.split(bound)
+    address, listen = service.advertised, None
+    if config.provider == LOCAL:
+        address = addresses.join(addresses.LOOPBACK_OF.get(host, host), port)
+        # Clients of an exposed head must be able to reach its local nodes too.
+        listen = None if addresses.is_loopback(host) else addresses.join(host, 0)
+    elif address == bound and addresses.is_loopback(host) and not config.head_address:
+        log.warning("only nodes on this machine can reach %s; see --listen", bound)
+    manager = managing.shell_for(
+        config,
+        [address, *service.config.standbys],
+        listen=listen,
+        trial=service.trial,
+        fresh=not head.machine.fleet.count,
     )
-    manager = ManagerShell(node_type, provider, recipe, service.store is not None)
     ours, theirs = socket.socketpair()
     manager.attach(theirs, HEAD)
     manager.step()
     # Read its offer now, so that no client finds the cluster without its node types.
-    head.admit(ours, Principal("", "admin")).read()
+    head.admit(ours, Principal("", "manager")).read()
     return manager
-
-
-def _local_provider(node_type: NodeType, adopt_prefix: str | None) -> LocalProvider:
-    """Its nodes divide the machine's GPUs among them, if there are enough to go round."""
-    each, nodes = len(gpus.device_ids(node_type.total)), node_type.max_nodes
-    devices = gpus.detect() if each and nodes > 1 else []
-    starts = range(0, each * nodes, each) if 0 < each * nodes <= len(devices) else ()
-    return LocalProvider(
-        [{gpus.VISIBLE: ",".join(devices[n : n + each])} for n in starts], adopt_prefix
-    )
-
-
-def _recipe(
-    config: ManagerConfig, total: Amounts, service: Service, token_for: Callable[[str], str]
-) -> Callable[[str], Launch]:
-    host, port = addresses.split(addresses.of(service.listener))
-    node = partial(
-        NodeConfig,
-        heads=[
-            addresses.join(addresses.LOOPBACK_OF.get(host, host), port),
-            *service.config.standbys,
-        ],
-        total=total,
-        type=config.name,
-        labels=config.labels,
-        manager=config.name,
-        preload=PRELOAD,
-        # Clients of an exposed head must be able to reach its local nodes too.
-        listen=None if addresses.is_loopback(host) else addresses.join(host, 0),
-        memory_limit=None if config.memory is None else total.get(MEMORY),
-    )
-
-    def launch(node_id: str) -> Launch:
-        command = python_command("ebbtide.node.main", node(id=node_id), config.python)
-        return Launch(node_id, command, {tokens.TOKEN_VARIABLE: token_for(node_id)})
-
-    return launch
 
 
 def main() -> None:

@@ -22,9 +22,15 @@ _SECRET_VARIABLES = (STORE_VARIABLE, "PGPASSWORD", tokens.TOKEN_VARIABLE)
 
 
 def run(
-    config: HeadConfig, listen: str, folder: Path, url: str | None, pem_files: list[Path]
+    config: HeadConfig,
+    listen: str,
+    folder: Path,
+    url: str | None,
+    pem_files: list[Path],
+    advertise: str | None,
 ) -> Exit:
     addresses.split(listen)
+    addresses.split(advertise or listen)
     own = _own_certificate(pem_files) if pem_files else None
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with (folder / "lock").open("a") as lock:
@@ -51,7 +57,9 @@ def run(
             log.info(
                 "listening on %s; the token is in %s", addresses.of(listener), folder / "token"
             )
-            return service.run(service.Service(config, listener, state, opened, None, context, pin))
+            return service.run(
+                service.Service(config, listener, state, opened, None, context, pin, advertise)
+            )
 
 
 def _own_certificate(files: list[Path]) -> tuple[ssl.SSLContext, str]:

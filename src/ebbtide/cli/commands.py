@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from ebbtide.model.credentials import Role, check_user_name
-from ebbtide.model.errors import EbbtideError
+from ebbtide.model.errors import ConfigError, EbbtideError
 from ebbtide.wire import addresses, tokens
 from ebbtide.wire.addresses import DEFAULT_PORT
 
@@ -40,6 +40,10 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 def head(
     config: Annotated[Path | None, Option(help="A TOML file of node types.")] = None,
     listen: Annotated[str, Option(metavar="HOST:PORT")] = DEFAULT_ADDRESS,
+    advertise: Annotated[
+        str | None,
+        Option(metavar="HOST[:PORT]", help="Where launched nodes reach it. Default: this host."),
+    ] = None,
     state_dir: StateDir = None,
     store: Annotated[
         str | None,
@@ -61,7 +65,9 @@ def head(
     settings = HeadConfig.load(config) if config else HeadConfig()
     pem_files = [path for path in (tls_cert, tls_key) if path]
     _log_to_terminal()
-    _finish(standing.run(settings, listen, tokens.state_folder(state_dir), store, pem_files))
+    _finish(
+        standing.run(settings, listen, tokens.state_folder(state_dir), store, pem_files, advertise)
+    )
 
 
 @app.command()
@@ -85,11 +91,11 @@ def node(
 ) -> None:
     """Offer this machine to a head. SIGTERM or Ctrl-C drains it. Reads EBBTIDE_TOKEN."""
     from ebbtide.api.config import PRELOAD
+    from ebbtide.hardware.measure import capacity
     from ebbtide.model.launch import NodeConfig
     from ebbtide.model.nodes import check_type_name
     from ebbtide.model.resources import MEMORY
     from ebbtide.node import main
-    from ebbtide.node.measure import capacity
 
     check_type_name(type)
     addresses.split(advertise or DEFAULT_ADDRESS)
@@ -140,6 +146,64 @@ def drain(
 
     report = _ask(address, state_dir, DrainReport, DrainNode, node, deadline)
     (render.as_json if json else render.drain)(report)
+
+
+manager_app = typer.Typer(rich_markup_mode=None)
+app.add_typer(manager_app, name="manager")
+
+Names = Annotated[list[str] | None, Option("--name", help="Only this manager. Repeatable.")]
+
+
+@manager_app.callback(invoke_without_command=True)
+def manager(
+    context: typer.Context,
+    config: Annotated[Path | None, Option(help="A TOML file of node types.")] = None,
+    name: Names = None,
+    address: Address = DEFAULT_ADDRESS,
+    state_dir: StateDir = None,
+) -> None:
+    """Launch and stop nodes for a head that runs elsewhere. Reads EBBTIDE_TOKEN."""
+    if context.invoked_subcommand is None:
+        from ebbtide.api import managing
+
+        settings = _managers(config, name)
+        _log_to_terminal()
+        _finish(managing.run(settings, addresses.several(address), tokens.find(state_dir)))
+
+
+@manager_app.command()
+def check(
+    context: typer.Context,
+    config: Annotated[Path | None, Option(help="A TOML file of node types.")] = None,
+    name: Names = None,
+    listen: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="For its own head. Default: any port of this host."),
+    ] = None,
+) -> None:
+    """Try each provider's credentials, launch one node, run a task on it, and stop it."""
+    from ebbtide.api.rehearsal import rehearse
+
+    before = context.parent.params if context.parent else {}
+    for chosen in _managers(config or before.get("config"), name or before.get("name")).manager:
+        rehearse(chosen, listen, lambda line: print(line, flush=True))
+
+
+def _managers(path: Path | None, names: list[str] | None) -> Any:
+    from ebbtide.api.config import HeadConfig
+    from ebbtide.model.plugins import nearest
+
+    if path is None:
+        raise typer.BadParameter("name the file that has the managers", param_hint="--config")
+    config = HeadConfig.load(Path(path))
+    known = {manager.name: manager for manager in config.manager}
+    for name in names or ():
+        if name not in known:
+            raise ConfigError(f"{path} has no manager {name!r}: {nearest(name, known)}")
+    config.manager = [known[name] for name in dict.fromkeys(names or known)]
+    if not config.manager:
+        raise ConfigError(f"{path} has no [[manager]]")
+    return config
 
 
 token_app = typer.Typer(

@@ -3,7 +3,7 @@
 import msgspec
 
 from ebbtide.model.resources import MEMORY, format_size
-from ebbtide.model.status import DrainReport, Node, Status, Token
+from ebbtide.model.status import DrainReport, Manager, Node, Status, Token
 
 
 def as_json(value: object) -> None:
@@ -33,9 +33,9 @@ def status(cluster: Status) -> None:
         ],
     )
     _table(
-        ("Node type", "Nodes", "Limits", "Last error"),
+        ("Node type", "Nodes", "Limits", "Trouble"),
         [
-            (pool.name, str(pool.nodes), f"{pool.min_nodes} to {pool.max_nodes}", pool.error or "")
+            (pool.name, str(pool.nodes), f"{pool.min_nodes} to {pool.max_nodes}", _trouble(pool))
             for pool in cluster.managers
         ],
     )
@@ -47,6 +47,10 @@ def status(cluster: Status) -> None:
         ("Waiting", "For", "Why"),
         [(f"{work.count:,}", f"{work.seconds:.0f} s", work.reason) for work in cluster.waiting],
     )
+
+
+def _trouble(pool: Manager) -> str:
+    return (pool.error or pool.delay or "") if pool.connected else "its manager is not connected"
 
 
 def _free(node: Node) -> str:

@@ -228,7 +228,9 @@ class ClientMachine(Machine):
             elif type(message) is m.Shed:
                 self._shed(self.routes[str(peer)], message.keys)
             elif type(message) is m.Goodbye:
-                self._hang_up(self.routes.pop(str(peer)), started=False)
+                self._hang_up(route := self.routes.pop(str(peer)), started=False)
+                if route.term > message.term:  # The node stays after all, and has a lease for us.
+                    self._from_head(m.Route(route.id, route.address, route.token, route.term), now)
                 return
 
     def _from_head(self, message: m.Message, now: float) -> None:
@@ -246,8 +248,12 @@ class ClientMachine(Machine):
                 self._actor_calls.hear(queue, queue.actor, message)
                 self._stirred[queue] = None
         elif type(message) is m.Route and message.node not in self.routes:
-            self.routes[message.node] = Route(message.node, message.address, message.token)
+            self.routes[message.node] = Route(
+                message.node, message.address, message.token, message.term
+            )
             self.commands.append(Dial(message.node, message.address, message.token))
+        elif type(message) is m.Route and message.term > (route := self.routes[message.node]).term:
+            route.term, route.leaving = message.term, False
         elif type(message) is m.NodeGone and message.node in self.routes:
             route = self.routes.pop(message.node)
             self._hang_up(route, started=True)

@@ -134,6 +134,7 @@ class Route(Struct, eq=False):
     id: str
     address: str
     token: str
+    term: int
     connected: bool = False
     leaving: bool = False
     round_trip_s: float = 0.0

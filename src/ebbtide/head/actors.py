@@ -15,7 +15,6 @@ from ebbtide.model.errors import NotFound, Refused
 from ebbtide.model.machine import NEVER
 from ebbtide.model.options import Traits
 from ebbtide.model.shape import Shape, root_of
-from ebbtide.scaling.autoscaler import Holds
 from ebbtide.scheduling.ledger import Account, Lease
 from ebbtide.scheduling.scheduler import Scheduler
 
@@ -51,12 +50,12 @@ class Actors(Residents[Actor]):
         super().__init__(scheduler, membership, owners)
         self._names: dict[tuple[str, str | None], Actor] = {}  # By user and name.
         self._fenced: dict[str, Actor] = {}
-        self._fixed: Counter[str] = Counter()  # Actors that cannot move, by node.
-        self._moving: set[str] = set()
+        self.fixed: Counter[str] = Counter()  # Actors that cannot move, by node.
+        self.moving: set[str] = set()
 
-    @property
-    def holds(self) -> Holds:
-        return Holds(self._fixed, self._moving)
+    def may_move(self, lease: Lease) -> bool:
+        actor = self.by_lease.get(lease.id)
+        return actor is None or (actor.traits.movable and actor.move_at < NEVER)
 
     def within(self, account: Account) -> list[Actor]:
         return [self.by_lease[lease] for lease in account.leases if lease in self.by_lease]
@@ -129,7 +128,7 @@ class Actors(Residents[Actor]):
     def hold(self, actor: Actor, lease: Lease) -> None:
         super().hold(actor, lease)
         if not actor.traits.movable:
-            self._fixed[lease.node] += 1
+            self.fixed[lease.node] += 1
 
     def _start(self, actor: Actor, lease: Lease, recipe: m.Recipe) -> None:
         if lease.node in self.membership.sessions:
@@ -230,9 +229,9 @@ class Actors(Residents[Actor]):
     def _let_go(self, actor: Actor, lease: Lease, reason: str, moved: bool = False) -> None:
         self.release(lease, reason, moved)
         if not actor.traits.movable:
-            self._fixed[lease.node] -= 1
-            if not self._fixed[lease.node]:
-                del self._fixed[lease.node]
+            self.fixed[lease.node] -= 1
+            if not self.fixed[lease.node]:
+                del self.fixed[lease.node]
 
     def _vacate(self, actor: Actor, reason: str) -> None:
         self._drop_next(actor, reason)
@@ -280,16 +279,21 @@ class Actors(Residents[Actor]):
                 self.by_lease[lease].move_at = 0.0
 
     def decide(self, now: float) -> None:
-        for actor in [a for a in self._fenced.values() if a.fence not in self.membership.unfenced]:
-            del self._fenced[actor.id]
-            actor.fence = None
-            self._seek(actor, now)
+        while self.membership.resumed:
+            for number in self.scheduler.ledger.on_node.get(self.membership.resumed.pop(), ()):
+                actor = self.by_lease.get(number)
+                if actor and actor.home and actor.home.within is None:
+                    self.withdraw(actor, now)  # It no longer needs to move.
+        for freed in [a for a in self._fenced.values() if a.fence not in self.membership.unfenced]:
+            del self._fenced[freed.id]
+            freed.fence = None
+            self._seek(freed, now)
         self.membership.probe((a.fence for a in self._fenced.values() if a.fence), now)
         self.wake_at = now + PROBE_EVERY_S if self._fenced else NEVER
-        self._moving = set()
+        self.moving = set()
         for node in self.membership.draining:
             if self.scheduler.ledger.accounts[node].loans:  # A task there waits for work elsewhere.
-                self._moving.add(node)
+                self.moving.add(node)
             for lease in self.scheduler.ledger.on_node[node].values():
                 mover = self.by_lease.get(lease.id)
                 if mover is None or mover.home != lease or not mover.traits.movable:
@@ -297,7 +301,7 @@ class Actors(Residents[Actor]):
                 if self.scheduler.ledger.account_of(lease).open:
                     continue  # Its bundle is held there by another actor.
                 if mover.move_at < NEVER:
-                    self._moving.add(node)
+                    self.moving.add(node)
                 if mover.move_at > now:
                     self.wake_at = min(self.wake_at, mover.move_at)
                 elif mover.request is None and mover.next is None:

@@ -135,8 +135,7 @@ class Desk:
                 check_limits(minimum, maximum)
                 if (pool := self._fleet.pools.get(name)) is None:
                     raise NotFound(f"there is no node type {name!r}")
-                pool.minimum, pool.maximum = minimum, maximum
-                self._actors.scheduler.set_type(pool.type, maximum)
+                pool.limits = minimum, maximum
             case m.DrainNode(_, node, deadline_s, again):
                 member = self._fleet.members.get(node)
                 if member is None or member.state is NodeState.STOPPING:

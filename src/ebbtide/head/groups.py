@@ -64,6 +64,14 @@ class Groups(Residents[Group]):
     def _account(self, lease: Lease) -> Account:
         return self.scheduler.ledger.bundles[lease.id]
 
+    def may_move(self, lease: Lease) -> bool:
+        """Whether a lease, with all that is in it, would be as well off on any other node."""
+        if lease.shape.kind == "actor":
+            return self._actors.may_move(lease)
+        group, inside = self.by_lease.get(lease.id), self._account(lease).leases.values()
+        alone = group is None or (len(group.shapes) == 1 and group.target is None)
+        return alone and all(map(self._actors.may_move, inside))
+
     # Clients
 
     def create(self, creator: str, order: m.CreateGroup, fit_timeout_s: float, now: float) -> None:

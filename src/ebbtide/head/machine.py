@@ -14,6 +14,7 @@ from ebbtide.head.owners import Owner, Owners
 from ebbtide.head.recovery import Recovery
 from ebbtide.head.residents import Residents
 from ebbtide.head.settings import HeadSettings
+from ebbtide.head.suppliers import Supplier, Suppliers
 from ebbtide.head.uploads import Uploads
 from ebbtide.head.vetting import vet
 from ebbtide.model import messages as m
@@ -21,7 +22,9 @@ from ebbtide.model.credentials import Principal
 from ebbtide.model.machine import NEVER, Close, Machine, Peer, ProtocolError
 from ebbtide.model.nodes import NodeState
 from ebbtide.model.shape import root_of
-from ebbtide.scaling.fleet import Fleet, Pool
+from ebbtide.scaling.fleet import Fleet
+from ebbtide.scaling.outlook import Holds
+from ebbtide.scaling.policy import Policy
 from ebbtide.scheduling.scheduler import Scheduler
 
 # A client that is stuck stops restating its demand, which is then set aside so that it holds up
@@ -32,17 +35,26 @@ _LEASE_BITS = 40  # Each epoch has its own range of lease ids.
 
 class HeadMachine(Machine):
     def __init__(
-        self, state: records.State, epoch: int, settings: HeadSettings, pin: str, now: float
+        self,
+        state: records.State,
+        epoch: int,
+        settings: HeadSettings,
+        pin: str,
+        now: float,
+        policy: Policy | None = None,
     ) -> None:
         super().__init__()
         cluster = state.cluster[""]
         self._settings = settings
         self.scheduler = Scheduler(itertools.count((epoch << _LEASE_BITS) + 1))
-        self.fleet = Fleet(cluster.id, now)
+        self.fleet = Fleet(cluster.id, policy or Policy(), now)
         self.keyring = Keyring(cluster.secret, pin, state.token)
         self.uploads = Uploads(state.upload)
         self.membership = Membership(self.fleet, self.scheduler, settings, self.commands)
         self.membership.epoch = epoch
+        self.suppliers = Suppliers(
+            self.fleet, self.scheduler, self.membership, settings, self.commands
+        )
         self.owners = Owners(self.fleet, self.keyring, self.commands)
         self.actors = Actors(self.scheduler, self.membership, self.owners)
         self.groups = Groups(self.actors, self.fleet)
@@ -51,7 +63,7 @@ class HeadMachine(Machine):
         self._recovery = Recovery(cluster, *parts)
         self._residents: tuple[Residents[Any], ...] = (self.actors, self.groups)
         self._principals: dict[Peer, Principal] = {}
-        self._peers: dict[Peer, Owner | Session | Pool] = {}
+        self._peers: dict[Peer, Owner | Session | Supplier] = {}
         self._demand_expires: dict[str, float] = {}  # Soonest first.
         self._queries: list[tuple[Owner, m.Question]] = []
         self._notices = Notices(self.fleet, self.actors, self.desk)
@@ -86,14 +98,16 @@ class HeadMachine(Machine):
                 self._from_client(party, message, now)
             elif isinstance(party, Session):
                 self._from_node(party, message, now)
-            elif isinstance(message, m.Offer) and principal.role == "admin":
-                self._peers[peer] = self.membership.offer(peer, message, now)
-            elif party is not None or not isinstance(message, m.Hello | m.Join):
+            elif isinstance(party, Supplier) and isinstance(message, m.Offer | m.Heard):
+                self.suppliers.hear(party, message, now)
+            elif party is not None or not isinstance(message, m.Hello | m.Join | m.Offer):
                 raise ProtocolError(f"unexpected {type(message).__name__}")
             elif message.epoch > self.membership.epoch:
                 self._outranked(peer)
             elif isinstance(message, m.Hello):
                 self._greet(peer, principal, message, now)
+            elif isinstance(message, m.Offer):
+                self._enlist(peer, principal, message, now)
             else:
                 self._join(peer, principal, message, now)
             self._settle_vacated(now)
@@ -128,8 +142,8 @@ class HeadMachine(Machine):
                 self._owner_left(owner, self._settings.client_timeout * self._settings.durable, now)
             case Session() as session if session.member.id in self.membership.sessions:
                 self.membership.lost(session, now)
-            case Pool() as pool:
-                pool.reachable = any(other is pool for other in self._peers.values())
+            case Supplier() as supplier:
+                self.suppliers.lost(supplier)
         self._settle_vacated(now)
 
     def refused(self, node: str, reason: str, now: float) -> None:
@@ -146,6 +160,8 @@ class HeadMachine(Machine):
                 self._turn_away(peer, "its token has been revoked")
                 if isinstance(owner := self._peers.pop(peer, None), Owner):
                     self._owner_left(owner, 0.0, now)
+                elif isinstance(owner, Supplier):
+                    self.suppliers.lost(owner)
         for residents in self._residents:
             residents.token_revoked(token, now)
         for session in list(self.membership.sessions.values()):
@@ -154,15 +170,25 @@ class HeadMachine(Machine):
             else:
                 self.membership.tell(session.member.id, m.Revoked(self.keyring.revoked()))
 
-    def retire(self, now: float) -> bool:
-        """Before a planned stop: let idle launched nodes go. True once they have."""
-        for pool in self.fleet.pools.values():
-            pool.minimum, pool.retry_at = 0, NEVER
+    def retire(self, types: list[str], now: float) -> bool:
+        """Before a planned stop: let the idle nodes of these types go. True once they have."""
+        pools = [self.fleet.pools[name] for name in types if name in self.fleet.pools]
+        for pool in pools:
+            pool.retry_at, pool.retiring = NEVER, True
             for member in pool.having(NodeState.BOOTING, NodeState.READY):
                 if not self.scheduler.ledger.on_node.get(member.id):
                     self.membership.drain(member, None, "the head is stopping", now)
-        leaving = (n for pool in self.fleet.pools.values() for n in pool.members)
+        leaving = (n for pool in pools for n in pool.members)
         return all(self.scheduler.ledger.on_node.get(node) for node in leaving)
+
+    def _enlist(self, peer: Peer, principal: Principal, offer: m.Offer, now: float) -> None:
+        if principal.role not in ("manager", "admin") or principal.scope:
+            self._turn_away(
+                peer, f"a manager needs a manager token, and this one is {principal.role}"
+            )
+        elif supplier := self.suppliers.enlist(peer, offer, now):
+            self._peers[peer] = supplier
+            self.send(peer, self._welcome(offer.manager))
 
     # Nodes
 
@@ -201,7 +227,7 @@ class HeadMachine(Machine):
 
     def _greet(self, peer: Peer, principal: Principal, hello: m.Hello, now: float) -> None:
         name, root = hello.client, root_of(hello.client)
-        if principal.role == "node" or not _may_act_as(principal, root):
+        if principal.role in ("node", "manager") or not _may_act_as(principal, root):
             return self._turn_away(peer, f"a {principal.role} token cannot be used as this client")
         if old := self.owners.get(name):  # It has given up on a connection that still looks open.
             self.commands.append(Close(old.peer))
@@ -253,7 +279,7 @@ class HeadMachine(Machine):
         self._set_demand(owner.id, [], now)
         for name in owner.watching:
             del self.desk.kind_of(name).all[name].watchers[owner.id]
-        self.owners.away[owner.id] = now + grace_s, owner.routes
+        self.owners.away[owner.id] = now + grace_s, set(owner.routes)
 
     def _expire_owners(self, now: float) -> float:
         for name, (until, nodes) in list(self.owners.away.items()):
@@ -302,6 +328,7 @@ class HeadMachine(Machine):
 
     def decide(self, now: float) -> None:
         self.membership.sweep(now)
+        self.suppliers.observe(now)
         self._settle_vacated(now)
         while self._demand_expires and self._next_expiry() <= now:
             self._set_demand(next(iter(self._demand_expires)), [], now)
@@ -313,7 +340,9 @@ class HeadMachine(Machine):
         self._notices.report_contention(now)
         self._notices.pass_on_verdicts(now)
         expiries = [residents.expire(now) for residents in self._residents]
-        self.membership.scale(self.actors.holds, now)
+        holds = Holds(self.actors.fixed, self.actors.moving, self.groups.may_move)
+        self.membership.scale(holds, now)
+        self.suppliers.order(self.keyring.for_node)
         for departure in self.membership.take_departures(now):
             self._announce(departure)
         self._notices.report_launches()

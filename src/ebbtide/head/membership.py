@@ -12,16 +12,19 @@ from ebbtide.head.settings import HeadSettings
 from ebbtide.model import messages as m
 from ebbtide.model.credentials import Principal
 from ebbtide.model.machine import NEVER, Close, Command, Peer, Send
-from ebbtide.model.nodes import NodeInfo, NodeState
+from ebbtide.model.nodes import NodeInfo, NodeState, notice_s
 from ebbtide.model.status import DrainReport
 from ebbtide.scaling import autoscaler
-from ebbtide.scaling.fleet import Fleet, Member, Pool
+from ebbtide.scaling.fleet import Fleet, Member, Pool, Purpose
+from ebbtide.scaling.outlook import Holds, Plan
 from ebbtide.scheduling.ledger import Account, Lease
 from ebbtide.scheduling.scheduler import Grant, Scheduler
 
 # How long to wait for a provider to say how a node died, before telling clients without that.
 POST_MORTEM_S = 0.5
 PROBE_EVERY_S = 0.25
+# A node with a time limit drains while a call this much longer than usual could still finish.
+DURATION_MARGIN = 1.25
 
 
 class Session(Struct, eq=False):
@@ -34,6 +37,7 @@ class Session(Struct, eq=False):
     seen: int = 0  # The last proposal that it has answered.
     loans: list[m.Loan] = field(default_factory=list)
     moved: int = 0
+    expires_at: float = NEVER
     tally: m.Tally = field(default_factory=m.Tally)
 
 
@@ -61,7 +65,6 @@ class Membership:
         self._commands = commands
         self._recalls: dict[str, set[int]] = {}
         self._departures: dict[str, Departure] = {}
-        self._manager_peers: dict[str, Peer] = {}
         self._swept_at = self._sweep_at = NEVER
         self._detached: dict[str, None] = {}
         self._unheard: set[str] = set()
@@ -72,6 +75,7 @@ class Membership:
         self.draining: dict[str, None] = {}
         # Lost nodes that may be serving yet: until when, and where.
         self.unfenced: dict[str, tuple[float, str | None]] = {}
+        self.resumed: list[str] = []
         self.failed_launches: list[Pool] = []
         self.wake_at = NEVER
 
@@ -88,12 +92,13 @@ class Membership:
 
     def join(self, peer: Peer, principal: Principal, join: m.Join, now: float) -> Session | None:
         info = join.node
-        if info.id != principal.scope:
-            self._dismiss(peer, "its token is not for that node", planned=False)
+        # A named token may claim a launch, for services that cannot keep a secret for each node.
+        claims = principal.scope is None and info.id not in self.sessions
+        if info.id != principal.scope and not claims:
+            self.dismiss(peer, "its token is not for that node", planned=False)
             return None
         if info.id is None:
             member = self._fleet.add(info.type, None, "started by hand", now)
-            member.token = principal.token
         elif (session := self.sessions.get(info.id)) and session.member.info == info:
             self._detach(session)
             session.peer, session.heard_at, session.loans = peer, now, []
@@ -102,24 +107,55 @@ class Membership:
             self._unheard.discard(info.id)
             self._detached.pop(info.id)
             self._recalls.pop(info.id, None)
-            return session
+            return self._timed(session, join.time_left_s, now)
         elif (known := self._fleet.members.get(info.id)) and known.state is NodeState.BOOTING:
             member = known
         else:
-            self._dismiss(peer, f"the head has no place for {info.id}", planned=True)
+            self.dismiss(peer, f"the head has no place for {info.id}", planned=True)
             return None
-        if member.pool is not None:
-            member.pool.booted(now - member.since)
+        member.token = principal.token
+        if pool := member.pool:
+            pool.booted(now - member.since)
+            if left := join.time_left_s:
+                pool.lifetime_s = max(pool.lifetime_s or 0.0, left - notice_s(left))
         reason = f"booted in {now - member.since:.2f} s" if member.pool else member.reason
         member.info, member.needed_at = structs.replace(info, id=member.id), now
         self._fleet.move(member, NodeState.READY, reason, now)
         if self._settings.durable:
             self._commands.append(Probe(member.id, info.address))
-        return self._seat(member, member.info, peer, now)
+        return self._timed(self._seat(member, member.info, peer, now), join.time_left_s, now)
+
+    def _timed(self, session: Session, time_left_s: float | None, now: float) -> Session:
+        if time_left_s is not None:
+            session.expires_at = now + time_left_s
+            self._mind_time_limit(session, now)
+        return session
+
+    def _mind_time_limit(self, session: Session, now: float) -> None:
+        member, ledger = session.member, self._scheduler.ledger
+        left = max(0.0, session.expires_at - now - 2 * self._settings.heartbeat_s)
+        self._scheduler.set_time_left(member.id, left)
+        requests = (
+            self._scheduler.requests.get(n.request) for n in ledger.on_node[member.id].values()
+        )
+        longest = max((request.duration_s or 0.0 for request in requests if request), default=0.0)
+        # A young node is spared, or calls as long as its whole life would never be started.
+        if left < min(DURATION_MARGIN * longest, 3 * (now - member.since)) and not member.leaving:
+            reason = "its calls would soon outlast its time limit"
+            self.drain(member, None, reason, now, Purpose.DOOMED)
+
+    def attribute(self, session: Session) -> None:
+        """A node that no manager was in charge of belongs to the one that it names."""
+        member, pool = session.member, self._fleet.pools.get(session.manager or "")
+        if member.pool is None and pool and member.id.rsplit("-", 2)[0] == pool.type.name:
+            member.pool, pool.members[member.id], pool.changed = pool, member, True
+            self._scheduler.ledger.accounts[member.id].pool = pool.type.name
+            self._fleet.changed.add(member.id)
 
     def _seat(self, member: Member, info: NodeInfo, peer: Peer | None, now: float) -> Session:
         account = Account.empty(member.id, info.total, info.labels)
-        account.pool = member.pool.type.name if member.pool else None
+        if pool := member.pool:
+            account.pool, account.rank = pool.type.name, self._fleet.policy.rank(pool.type)
         self._scheduler.add_node(account)
         session = self.sessions[member.id] = Session(member, peer, now)
         return session
@@ -130,8 +166,9 @@ class Membership:
             self._detach(self._seat(member, member.info, None, now))
             self._unheard.add(member.id)
             if member.state is NodeState.DRAINING:
-                self._scheduler.close_node(member.id)
-                self.draining[member.id] = None
+                self._scheduler.close_node(member.id, resumable=not member.leaving)
+                if member.purpose is not Purpose.RESUME:
+                    self.draining[member.id] = None
 
     def _detach(self, session: Session) -> None:
         if session.peer is not None:
@@ -141,15 +178,27 @@ class Membership:
         self._scheduler.set_reachable(session.member.id, False)
 
     def repeat_drain(self, member: Member, now: float) -> None:
-        if member.state is NodeState.DRAINING:
-            self.tell(member.id, m.Drain(member.deadline_s(now)))
+        if member.state is not NodeState.DRAINING:
+            return
+        if member.purpose is Purpose.RESUME:
+            self.tell(member.id, m.Serve(member.term))
+        else:
+            self.tell(member.id, m.Drain(member.term, member.deadline_s(now), member.leaving))
 
     def heartbeat(self, session: Session, beat: m.Heartbeat, now: float) -> None:
         member = session.member
-        session.heard_at, session.manager, session.seen = now, beat.manager, beat.seen
-        if beat.drain is not None:
-            session.tally = beat.drain
-            self._close(member, "the node was told to leave", now)
+        session.heard_at, session.seen = now, beat.seen
+        if beat.manager != session.manager:
+            session.manager = beat.manager
+            self.attribute(session)
+        session.tally = beat.drain or m.Tally()
+        current = beat.term == member.term
+        if beat.leaving and not member.leaving:
+            self._close(member, "the node was told to leave", Purpose.DOOMED, now)
+        elif current and member.purpose is Purpose.RESUME:
+            member.purpose, member.needed_at, session.moved = Purpose.STOP, now, 0
+            self._fleet.move(member, NodeState.READY, member.reason, now)
+            self._scheduler.open_node(member.id)
         if beat.leases is not None:
             held = set(beat.leases)
             ours = self._scheduler.ledger.on_node[member.id]
@@ -162,17 +211,34 @@ class Membership:
             self._scheduler.set_loans(member.id, beat.loans)
         if beat.clock:
             self.tell(member.id, m.Heard(beat.clock))
-        if beat.empty:
+        if beat.empty and (current or beat.leaving):
             self._depart(member, "it was drained", now, planned=True)
 
-    def drain(self, member: Member, deadline_s: float | None, reason: str, now: float) -> None:
+    def drain(
+        self,
+        member: Member,
+        deadline_s: float | None,
+        reason: str,
+        now: float,
+        purpose: Purpose = Purpose.STOP,
+    ) -> None:
         if member.state is NodeState.BOOTING:
             self._depart(member, reason, now, planned=True)
         elif member.state is not NodeState.STOPPING:
-            self._close(member, reason, now)
+            self._close(member, reason, purpose, now)
             if deadline_s is not None:
                 member.deadline_at = min(member.deadline_at or NEVER, now + deadline_s)
                 self._fleet.changed.add(member.id)
+            self.repeat_drain(member, now)
+
+    def resume(self, member: Member, reason: str, now: float) -> None:
+        """Call a drain off. The node takes leases again once it has confirmed that."""
+        if member.purpose is not Purpose.RESUME:
+            member.purpose, member.term, member.deadline_at = Purpose.RESUME, member.term + 1, None
+            member.reason, member.since = reason, now
+            self._fleet.changed.add(member.id)
+            del self.draining[member.id]
+            self.resumed.append(member.id)
             self.repeat_drain(member, now)
 
     def lost(self, session: Session, now: float) -> None:
@@ -219,22 +285,30 @@ class Membership:
         else:
             self._fleet.remove(member, reason, now)
 
-    def forget_absent_managers(self, now: float) -> None:
-        for name, pool in list(self._fleet.pools.items()):
-            if not pool.reachable:
-                del self._fleet.pools[name]
-                for member in list(pool.members.values()):
-                    self.disown(member, f"the config no longer has a manager named {name}", now)
+    def vanished(self, member: Member, reason: str, now: float) -> None:
+        """Its provider no longer holds it. The node's own word outranks that, while it has one."""
+        if (session := self.sessions.get(member.id)) and session.peer is not None:
+            return
+        if session is not None and reason == m.NEVER_SEEN:
+            return  # A head on another machine launched it, so it may only be out of touch.
+        if member.state is not NodeState.STOPPING:
+            self._depart(member, reason, now, planned=False)
+        elif (departure := self._departures.get(member.id)) and departure.announce_at > now:
+            departure.reason, departure.announce_at = reason, now
+        self._fleet.remove(member, reason, now)
+        if reason != m.NEVER_SEEN:
+            self.unfenced.pop(member.id, None)
 
     def refused(self, node: str, reason: str, now: float) -> None:
         member = self._fleet.members.get(node)
         if member is not None and member.state is NodeState.BOOTING:
             self._depart(member, reason, now, planned=False)
 
-    def _close(self, member: Member, reason: str, now: float) -> None:
-        if member.state is NodeState.READY:
+    def _close(self, member: Member, reason: str, purpose: Purpose, now: float) -> None:
+        if not member.leaving:
+            member.purpose = purpose
             self._fleet.move(member, NodeState.DRAINING, reason, now)
-            self._scheduler.close_node(member.id)
+            self._scheduler.close_node(member.id, resumable=not member.leaving)
             self.draining[member.id] = None
 
     def _depart(self, member: Member, reason: str, now: float, planned: bool) -> None:
@@ -248,7 +322,7 @@ class Membership:
         self._departures[member.id] = Departure(member.id, reason, report, now)
         if session is not None:
             if session.peer is not None:
-                self._dismiss(session.peer, reason, planned)
+                self.dismiss(session.peer, reason, planned)
             self._unheard.discard(member.id)
             self._detached.pop(member.id, None)
             self._scheduler.remove_node(member.id, now)
@@ -266,39 +340,9 @@ class Membership:
         else:
             self._fleet.move(member, NodeState.STOPPING, reason, now)
 
-    def _dismiss(self, peer: Peer, reason: str, planned: bool) -> None:
+    def dismiss(self, peer: Peer, reason: str, planned: bool) -> None:
         self._commands += (Send(peer, m.Dismiss(reason, planned)), Close(peer))
         self.dropped_peers.append(peer)
-
-    # Managers
-
-    def offer(self, peer: Peer, offer: m.Offer, now: float) -> Pool:
-        pool = self._fleet.pools.get(offer.manager)
-        if pool is None:
-            pool = Pool(offer.manager, offer.type, offer.type.min_nodes, offer.type.max_nodes)
-            self._fleet.pools[offer.manager] = pool
-        if self._manager_peers.get(offer.manager) != peer:
-            pool.type, pool.minimum, pool.maximum = (
-                offer.type,
-                offer.type.min_nodes,
-                offer.type.max_nodes,
-            )
-            self._scheduler.set_type(offer.type, pool.maximum)
-            self._manager_peers[offer.manager] = peer
-            pool.reachable = pool.changed = True
-        for node, reason in offer.gone.items():
-            if (member := pool.members.get(node)) is None:
-                continue
-            if reason == m.NEVER_SEEN and node in self.sessions:
-                self.disown(member, reason, now)  # A head on another machine launched it.
-                continue
-            if member.state is not NodeState.STOPPING:
-                self._depart(member, reason, now, planned=False)
-            elif departure := self._departures.get(node):
-                departure.reason, departure.announce_at = reason, now
-            self._fleet.remove(member, reason, now)
-            self.unfenced.pop(node, None)
-        return pool
 
     # Decisions
 
@@ -346,37 +390,30 @@ class Membership:
                 session.heard_at = now
             elif now >= session.heard_at + timeout:
                 self._depart(session.member, f"it was silent for {timeout:g} s", now, planned=False)
+                continue
+            if session.expires_at < NEVER:
+                self._mind_time_limit(session, now)
         quietest = min((session.heard_at for session in self.sessions.values()), default=NEVER)
         self._sweep_at = min(now + interval, quietest + timeout)
         for pool in self._fleet.pools.values():
             for member in pool.having(NodeState.BOOTING):
                 if now - member.since > pool.type.boot_timeout:
                     reason = f"it did not join within {pool.type.boot_timeout:g} s"
+                    reason += f": {member.delay}" * bool(member.delay)
                     self._depart(member, reason, now, planned=False)
 
-    def scale(self, holds: autoscaler.Holds, now: float) -> None:
+    def scale(self, holds: Holds, now: float) -> None:
         plan = (
-            autoscaler.Plan()
-            if self.recovering
-            else autoscaler.plan(self._fleet, self._scheduler, holds, now)
+            Plan() if self.recovering else autoscaler.plan(self._fleet, self._scheduler, holds, now)
         )
         for pool, reason in plan.launch:
             self._fleet.add(pool.type.name, pool, reason, now)
-        for member, reason in plan.remove:
-            self.drain(member, None, reason, now)
-        for pool in self._fleet.pools.values():
-            if pool.changed and pool.reachable and not self.recovering:
-                pool.changed = False
-                stages = (
-                    [NodeState.BOOTING],
-                    [NodeState.READY, NodeState.DRAINING],
-                    [NodeState.STOPPING],
-                )
-                start, keep, stop = ([n.id for n in pool.having(*states)] for states in stages)
-                orders = m.Orders(self.epoch, start, keep, stop)
-                self._commands.append(Send(self._manager_peers[pool.manager], orders))
+        for member, reason, purpose in plan.remove:
+            self.drain(member, None, reason, now, purpose)
+        for member, reason in plan.resume.items():
+            self.resume(member, reason, now)
         self.wake_at = min(
-            now if plan.launch or plan.remove else plan.wake_at,
+            now if plan.launch or plan.remove or self.resumed else plan.wake_at,
             self._sweep_at,
             self._probe_at if self._detached else NEVER,
             *(departure.announce_at for departure in self._departures.values()),

@@ -15,7 +15,7 @@ class Owner(Struct, eq=False):
     peer: Peer
     principal: Principal
     upload: str | None
-    routes: set[str] = field(default_factory=set)
+    routes: dict[str, int] = field(default_factory=dict)  # Each node's term, when it was told.
     watching: set[str] = field(default_factory=set)
     drains: dict[str, list[int]] = field(default_factory=dict)  # Open questions, by node.
 
@@ -45,17 +45,17 @@ class Owners(dict[str, Owner]):
 
     def route(self, name: str, node: str) -> None:
         owner, member, root = self.get(name), self._fleet.members.get(node), root_of(name)
-        if owner and member and member.info and node not in owner.routes:
-            owner.routes.add(node)
+        if owner and member and member.info and owner.routes.get(node) != member.term:
+            owner.routes[node] = member.term
             if root in self.roots:
                 self.roots[root].nodes.add(node)
             token = self._keyring.pass_to(node, member.info.pin, owner.principal, root)
-            self.tell(name, m.Route(node, member.info.address, token))
+            self.tell(name, m.Route(node, member.info.address, token, member.term))
 
     def node_gone(self, node: str, reason: str) -> None:
         for root in self.roots.values():
             root.nodes.discard(node)
         for owner in self.values():
             if node in owner.routes:
-                owner.routes.remove(node)
+                del owner.routes[node]
                 self.tell(owner.id, m.NodeGone(node, reason))

@@ -13,6 +13,7 @@ from ebbtide.model.messages import ActorInfo, Recipe
 from ebbtide.model.nodes import NodeInfo, NodeState, NodeType
 from ebbtide.model.options import Traits
 from ebbtide.model.shape import Shape, Strategy
+from ebbtide.scaling.fleet import Purpose
 from ebbtide.scheduling.ledger import Lease
 
 
@@ -31,6 +32,8 @@ class Node(Struct):
     token: str
     deadline_s: float | None
     probed: bool
+    purpose: Purpose = Purpose.STOP
+    term: int = 0
 
 
 class Token(Struct):

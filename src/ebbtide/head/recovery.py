@@ -118,13 +118,14 @@ class Recovery:
     def _restore_node(self, name: str, node: records.Node, now: float) -> None:
         pool = None
         if kind := node.pool:
-            absent = Pool(kind.name, kind, kind.min_nodes, kind.max_nodes, reachable=False)
+            absent = Pool(kind, (kind.min_nodes, kind.max_nodes), reachable=False)
             pool = self._fleet.pools.setdefault(kind.name, absent)
         deadline_at = None if node.deadline_s is None else now + node.deadline_s
         member = Member(
             name, pool, node.state, now, now, node.reason, node.info, node.token, deadline_at
         )
         self._fleet.members[name], member.probed = member, node.probed
+        member.purpose, member.term = node.purpose, node.term
         if pool is not None:
             pool.members[name] = member
         self._membership.restore(member, now)
@@ -225,5 +226,13 @@ def _node_record(member: Member, now: float) -> records.Node:
     left = member.deadline_s(now)
     kind = member.pool.type if member.pool else None
     return records.Node(
-        member.state, member.reason, kind, member.info, member.token, left, member.probed
+        member.state,
+        member.reason,
+        kind,
+        member.info,
+        member.token,
+        left,
+        member.probed,
+        member.purpose,
+        member.term,
     )

@@ -9,7 +9,7 @@ from ebbtide.model import status
 from ebbtide.model.nodes import NodeState
 from ebbtide.model.resources import to_public
 from ebbtide.scaling import autoscaler
-from ebbtide.scaling.fleet import Fleet, Member
+from ebbtide.scaling.fleet import Fleet, Member, Pool
 from ebbtide.scheduling import deadlock
 from ebbtide.scheduling.request import Request
 
@@ -28,10 +28,7 @@ class Reports:
         scheduler = self._scheduler
         return status.Status(
             nodes=[self._node(member) for member in self._fleet.members.values()],
-            managers=[
-                status.Manager(p.manager, p.minimum, p.maximum, len(p.members), p.error)
-                for p in self._fleet.pools.values()
-            ],
+            managers=[_manager(pool) for pool in self._fleet.pools.values()],
             waiting=[
                 status.Waiting(
                     client=request.owner,
@@ -110,9 +107,11 @@ class Reports:
         """Why the node has not left."""
         pool, waited = member.pool, now - member.since
         if member.state is NodeState.BOOTING:
-            return f"{member.id} has been booting for {waited:.1f} s because {member.reason}"
+            text = f"{member.id} has been booting for {waited:.1f} s because {member.reason}"
+            return f"{text}; its provider says: {member.delay}" if member.delay else text
         if member.state is NodeState.STOPPING:
-            return f"{member.id} is waiting for its provider to confirm that it has stopped"
+            text = f"{member.id} is waiting for its provider to confirm that it has stopped"
+            return text if pool and pool.reachable else f"{text}, and its manager is not connected"
         if self._membership.sessions[member.id].peer is None:
             return f"{member.id} is out of touch, and the head is waiting for it to come back"
         held = self._scheduler.ledger.on_node[member.id]
@@ -136,6 +135,10 @@ class Reports:
             return f"{member.id} is idle; it was started by hand, so it stays until it is drained"
         if len(pool.having(NodeState.BOOTING, NodeState.READY)) <= pool.minimum:
             return f"{member.id} is idle, and kept because the minimum is {pool.minimum}"
+        if member.needed_at >= now:
+            return f"{member.id} is idle, and kept as a spare or for work that waits"
+        if not self._fleet.policy.may_remove(member.id, pool.type):
+            return f"{member.id} is idle, and kept by the scaling policy"
         left = max(0.0, member.needed_at + pool.idle_timeout_s - now)
         return f"{member.id} is idle, and will be stopped in {left:.1f} s"
 
@@ -154,8 +157,21 @@ class Reports:
             ),
             labels=offer.labels,
             pid=member.info.pid if member.info else None,
-            manager=(session and session.manager) or (member.pool.manager if member.pool else None),
+            manager=(session and session.manager)
+            or (member.pool.type.name if member.pool else None),
         )
+
+
+def _manager(pool: Pool) -> status.Manager:
+    return status.Manager(
+        name=pool.type.name,
+        min_nodes=pool.minimum,
+        max_nodes=pool.maximum,
+        nodes=len(pool.members),
+        error=pool.error or pool.listing_error,
+        connected=pool.reachable,
+        delay=next((n.delay for n in pool.having(NodeState.BOOTING) if n.delay), None),
+    )
 
 
 def _some(texts: list[str], separator: str = ", ") -> str:

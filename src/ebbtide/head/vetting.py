@@ -8,7 +8,7 @@ import math
 
 from ebbtide.model import messages as m
 from ebbtide.model.machine import ProtocolError
-from ebbtide.model.nodes import check_type_name
+from ebbtide.model.nodes import NodeType, check_limits, check_type_name
 from ebbtide.model.options import MAX_BUNDLES, MAX_CONCURRENCY
 from ebbtide.model.resources import CARD, GPU, MAX_AMOUNT, PROCESSES, UNIT, Needs
 from ebbtide.model.shape import Kind, Shape
@@ -32,6 +32,8 @@ def vet(message: m.Message, ledger: Ledger) -> None:
         sound = all(part.isalnum() for part in message.client.split("/")[1:])
     elif isinstance(message, m.Join):
         sound = _join(message, ledger)
+    elif isinstance(message, m.Offer):
+        sound = _type(message.type)
     if not sound:
         raise ProtocolError(f"a malformed {type(message).__name__}")
 
@@ -49,6 +51,7 @@ def _shape(shape: Shape, kind: Kind) -> bool:
     return (
         shape.kind == kind
         and bool(shape.needs)
+        and _seconds(shape.timeout)
         and _amounts(shape.needs)
         and shape.amount(PROCESSES) == (not is_bundle)
         and (gpu < UNIT or not gpu % UNIT)
@@ -62,13 +65,20 @@ def _want(want: m.Want) -> bool:
     return _shape(want.shape, "task") and want.count > 0 and timed
 
 
-def _join(join: m.Join, ledger: Ledger) -> bool:
-    node = join.node
+def _type(kind: NodeType) -> bool:
     try:
-        check_type_name(node.type)
+        check_type_name(kind.name)
+        check_limits(kind.min_nodes, kind.max_nodes)
     except ValueError:
         return False
-    if not _amounts(tuple(node.total.items())) or PROCESSES not in node.total:
+    numbers = kind.idle_timeout, kind.boot_timeout, kind.cost, kind.lifetime_s, kind.spare_nodes
+    offered = _amounts(tuple(kind.total.items())) and PROCESSES in kind.total
+    return offered and all(map(_seconds, numbers))
+
+
+def _join(join: m.Join, ledger: Ledger) -> bool:
+    node = join.node
+    if not _type(NodeType(node.type, node.total)) or not _seconds(join.time_left_s):
         return False
     bundles: set[int | None] = {None}
     for held in sorted(join.holdings.leases if join.holdings else (), key=lambda held: held.lease):

@@ -4,13 +4,16 @@ A provider is late and unreliable. A call that failed may still have taken effec
 may lag, so only a successful listing that is new enough can show that a node is gone.
 """
 
-from typing import Any
+from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from ebbtide.managers.pacer import Pacer
 from ebbtide.model import messages as m
 from ebbtide.model.machine import HEAD, NEVER, Command, Exit, Machine, Peer, ProtocolError
 from ebbtide.model.nodes import NodeType
+from ebbtide.model.provision import Cadence, Sighting, Stage
+from ebbtide.model.tether import Tether
 
 FIRST_RETRY_S = 0.5
 MAX_RETRY_S = 30.0
@@ -18,6 +21,8 @@ MAX_RETRY_S = 30.0
 
 class LaunchNode(Command):
     node: str
+    token: str
+    again: bool
 
 
 class StopNode(Command):
@@ -28,120 +33,286 @@ class ListNodes(Command):
     pass
 
 
+class Failure(Struct):
+    reason: str
+    kind: Literal["refused", "throttled", "unclear"] = "unclear"
+
+
 class Instance(Struct):
+    token: str = ""
+    again: bool = False  # Another manager may have launched it.
     busy: bool = False  # A call to the provider is under way.
     visible_at: float = NEVER  # A listing asked for after this must show it, if it exists.
-    stopping: bool = False
+    seen: Sighting | None = None
+    error: str | None = None  # Of its launch.
     stop_at: float = 0.0
+    stop_accepted: bool = False
     retry_s: float = FIRST_RETRY_S
-    error: str | None = None
+
+    @property
+    def stage(self) -> Stage | None:
+        return self.seen.stage if self.seen else None
 
 
 class ManagerMachine(Machine):
-    def __init__(
-        self, node_type: NodeType, list_every_s: float, listing_lag_s: float, durable: bool
-    ) -> None:
+    def __init__(self, manager_id: str, kind: NodeType, cadence: Cadence, embedded: bool) -> None:
+        """One that is `embedded` runs in the head's process, and ends with it."""
         super().__init__()
-        self._type = node_type
-        self._list_every_s = list_every_s
-        self._lag_s = listing_lag_s
         self.instances: dict[str, Instance] = {}
+        self.tether = Tether(self.commands)
+        self._id = manager_id
+        self._type = kind
+        self._cadence = cadence
+        self._embedded = embedded
+        self._unlaunched: dict[str, None] = {}
+        self._stopping: dict[str, None] = {}
         self._gone: dict[str, str] = {}  # Kept until the head's orders no longer name them.
+        self._cleared: set[str] = set()  # Ended and dealt with, but still listed.
+        self._strangers: dict[str, float] = {}  # Listed but not ordered, and since when.
+        self._launch_pacer, self._stop_pacer = Pacer(cadence), Pacer(cadence)
         self._listing_since: float | None = None
-        self._list_at = 0.0
+        self._list_at, self._list_not_before = NEVER, 0.0
+        self._list_retry_s = FIRST_RETRY_S
+        self._list_error: str | None = None
+        self._surveyed = self._ordered = self._closing = False
+        self._beat_at = NEVER
+        self._orphan_s = NEVER
         self._changed = True
-        self._headless = self._ordered = False
-        self._durable = durable
-        self._epoch = 0
+
+    @property
+    def stops_to_send(self) -> bool:
+        return any(not self.instances[node].stop_accepted for node in self._stopping)
+
+    # The head
+
+    def head_reached(self, now: float) -> None:
+        self.tether.reached(now)
+        self._changed, self._ordered = True, False
 
     def receive(self, peer: Peer, messages: list[Any], now: float) -> None:
+        self.tether.heard(now)
         for message in messages:
-            if not isinstance(message, m.Orders):
-                raise ProtocolError(f"unexpected {type(message).__name__}")
-        orders: m.Orders = messages[-1]
-        if orders.epoch < self._epoch:
-            return
-        if not self._ordered:
-            self.hinted(now)  # Only now can an orphan be told from a node of the head's.
-        self._epoch, self._ordered = orders.epoch, True
+            match message:
+                case m.Welcome():
+                    # It waits for a head for ever: it holds nothing, and has ended nodes to clear.
+                    terms = structs.replace(message, orphan_timeout_s=NEVER)
+                    if not self.tether.welcomed(terms, now):
+                        return
+                    self._orphan_s = message.orphan_timeout_s
+                    self._beat_at = now + message.heartbeat_s
+                case m.Orders():
+                    self._obey(message, now)
+                case m.Heard(clock):
+                    self._stop_orphans(clock)
+                case m.Dismiss(reason, planned, denied):
+                    self.commands.append(Exit(reason, planned, denied))
+                case _:
+                    raise ProtocolError(f"unexpected {type(message).__name__}")
+
+    def _obey(self, orders: m.Orders, now: float) -> None:
+        first, self._ordered = not self._ordered, True
+        if first:
+            self.hinted(now)
         wanted = {*orders.start, *orders.keep}
         named = wanted | set(orders.stop)
         self._gone = {node: why for node, why in self._gone.items() if node in named}
-        for node in orders.start:
-            if node not in self.instances and node not in self._gone:
-                self.instances[node] = Instance(busy=True)
-                self.commands.append(LaunchNode(node))
-        for node in (*orders.keep, *orders.stop):  # An earlier manager may have launched these.
-            if node not in self.instances and node not in self._gone:
-                self.instances[node] = Instance(visible_at=now + self._lag_s, error=m.NEVER_SEEN)
-                self.hinted(now + self._lag_s)
-        for node, instance in self.instances.items():
-            instance.stopping |= node not in wanted
+        visible_at = now + self._cadence.listing_lag_s
+        for node in (*orders.start, *orders.keep, *orders.stop):
+            if node in self.instances or node in self._gone:
+                continue
+            self._strangers.pop(node, None)
+            if node in orders.start:
+                self.instances[node] = Instance(orders.start[node], again=first)
+                self._unlaunched[node] = None
+            else:  # An earlier manager launched it.
+                self.instances[node] = Instance(visible_at=visible_at, error=m.NEVER_SEEN)
+                self.hinted(visible_at)
+        for node in [node for node in self._unlaunched if node not in orders.start]:
+            del self._unlaunched[node]
+            if self.instances[node].again or node in wanted:
+                self.instances[node].visible_at = visible_at
+            else:
+                self._forget(node, "it was never launched")
+        self._stopping |= {node: None for node in self.instances if node not in wanted}
+
+    def _stop_orphans(self, clock: float) -> None:
+        """The head still answers to this manager, so no other can have launched these for it."""
+        for node, since in list(self._strangers.items()):
+            if since <= clock and self._ordered:
+                del self._strangers[node]
+                self.instances[node], self._stopping[node] = Instance(visible_at=since), None
 
     def disconnected(self, peer: Peer, now: float) -> None:
-        """Unless a head can come back for them, nodes and their machines end with it."""
-        self._headless = True
-        for instance in self.instances.values():
-            instance.stopping |= not self._durable
+        welcome = self.tether.welcome
+        if welcome is not None and not welcome.durable:  # No head will come back for the nodes.
+            self._closing = True
+            self._obey(m.Orders({}, [], []), now)
+        elif self._embedded:
+            self.commands.append(Exit("the head has gone", planned=True))
+        else:
+            self.tether.lost("the connection to the head closed", now)
 
-    def launched(self, node: str, error: str | None, now: float) -> None:
-        instance = self.instances[node]
-        instance.busy, instance.visible_at = False, now + self._lag_s
-        if error is not None:
-            # It may exist all the same, and may already have work, so it is not ours to stop.
-            instance.error = error
-            self.hinted(instance.visible_at)
+    # The provider
 
-    def stopped(self, node: str, error: str | None, now: float) -> None:
-        instance = self.instances[node]
-        # Until a listing confirms it, the stop is repeated, ever more slowly.
-        instance.busy, instance.stop_at = False, now + instance.retry_s + self._lag_s
-        instance.retry_s = min(MAX_RETRY_S, 2 * instance.retry_s)
-        if error is None:
-            self.hinted(now + self._lag_s)
+    def launched(self, node: str, failure: Failure | None, now: float) -> None:
+        instance, kind = self.instances[node], failure and failure.kind
+        self._launch_pacer.ended(kind == "throttled", now)
+        instance.busy = False
+        if instance.seen is not None:
+            return
+        if failure is not None and kind == "refused":
+            self._forget(node, failure.reason)
+        elif kind == "throttled" and node not in self._stopping:
+            self._unlaunched = {node: None} | self._unlaunched
+        else:
+            instance.visible_at = now + self._cadence.listing_lag_s
+            if failure is not None:
+                # It may exist all the same, and may already have work, so it is not ours to stop.
+                instance.error, self._changed = failure.reason, True
+                self.hinted(instance.visible_at)
+
+    def stopped(self, node: str, failure: Failure | None, now: float) -> None:
+        instance, throttled = self.instances[node], bool(failure and failure.kind == "throttled")
+        self._stop_pacer.ended(throttled, now)
+        instance.busy = False
+        if not throttled:  # Until a listing confirms it, the stop is repeated, ever more slowly.
+            instance.stop_at = now + instance.retry_s + self._cadence.list_gap_s
+            instance.retry_s = min(MAX_RETRY_S, 2 * instance.retry_s)
+        if failure is None:
+            instance.stop_accepted = True
+            if not self._clear_if_ended(node, instance):
+                self.hinted(now)
 
     def hinted(self, moment: float) -> None:
         """A listing at this moment is likely to show something new."""
         self._list_at = min(self._list_at, moment)
 
-    def listed(self, found: dict[str, str | None] | None, now: float) -> None:
-        """`found` maps each node to None if it lives or to how it ended; it is None on failure."""
-        asked_at, self._listing_since = self._listing_since, None
-        if found is None or asked_at is None or not self._ordered:
+    def listed(self, found: dict[str, Sighting] | Failure, now: float) -> None:
+        asked_at, self._listing_since, self._surveyed = self._listing_since or 0.0, None, True
+        error = found.reason if isinstance(found, Failure) else None
+        self._changed |= error != self._list_error
+        self._list_error = error
+        if isinstance(found, Failure):
+            self._list_at = self._list_not_before = max(
+                self._list_not_before, now + self._list_retry_s
+            )
+            self._list_retry_s = min(MAX_RETRY_S, 2 * self._list_retry_s)
             return
-        for node, ending in found.items():
-            if node not in self.instances:
-                self.instances[node] = Instance(visible_at=now, stopping=True)
-            self.instances[node].error = ending
-            self.instances[node].stopping |= ending is not None
+        self._list_retry_s = FIRST_RETRY_S
+        self._cleared = {n for n in self._cleared if n in found and found[n].stage is Stage.ENDED}
+        self._strangers = {
+            node: self._strangers.get(node, now)
+            for node in found
+            if node not in self.instances and node not in self._cleared and node not in self._gone
+        }
+        for node in [n for n in self._gone if n in found and n not in self._cleared]:
+            del self._gone[node]  # It was only missing for a while.
+            self.instances[node] = Instance()
         for node, instance in list(self.instances.items()):
-            if node not in found and not instance.busy and instance.visible_at <= asked_at:
-                del self.instances[node]
-                ending = "it was stopped" if instance.stopping else "its provider lost it"
-                self._forget(node, instance.error or ending)
+            if node in found:
+                self._sighted(node, instance, found[node], asked_at)
+            elif not instance.busy and instance.visible_at <= asked_at:
+                self._forget(node, self._fate(node, instance))
+
+    def _sighted(self, node: str, instance: Instance, seen: Sighting, asked_at: float) -> None:
+        self._changed |= seen != instance.seen
+        self._unlaunched.pop(node, None)
+        instance.seen, instance.error = seen, None
+        instance.visible_at = min(instance.visible_at, asked_at + self._cadence.listing_lag_s)
+        if seen.stage is Stage.ENDED:
+            self._stopping[node] = None
+            self._clear_if_ended(node, instance)
+
+    def _clear_if_ended(self, node: str, instance: Instance) -> bool:
+        over = instance.stage is Stage.ENDED and instance.stop_accepted and not instance.busy
+        if over:
+            self._cleared.add(node)
+            self._forget(node, self._fate(node, instance))
+        return over
+
+    def _fate(self, node: str, instance: Instance) -> str:
+        if instance.seen and instance.seen.reason and instance.stage is not Stage.QUEUED:
+            return instance.seen.reason
+        return instance.error or (
+            "it was stopped" if node in self._stopping else "its provider lost it"
+        )
 
     def _forget(self, node: str, reason: str) -> None:
-        self._gone[node] = reason
-        self._changed = True
+        del self.instances[node]
+        self._stopping.pop(node, None)
+        self._gone[node], self._changed = reason, True
+
+    # Decisions
 
     def decide(self, now: float) -> None:
         self.wake_at = NEVER
-        for node, instance in self.instances.items():
-            if instance.stopping and not instance.busy:
-                if instance.stop_at <= now:
-                    instance.busy = True
-                    self.commands.append(StopNode(node))
-                else:
-                    self.wake_at = min(self.wake_at, instance.stop_at)
-        if self._listing_since is None:
-            if self._list_at <= now:
-                self._listing_since, self._list_at = now, now + self._list_every_s
-                self.commands.append(ListNodes())
-            else:
-                self.wake_at = min(self.wake_at, self._list_at)
-        if self._headless:
-            if self._durable or not self.instances:
+        if self._closing:
+            if not self.instances:
                 self.commands.append(Exit("the head has gone", planned=True))
-        elif self._changed:
-            self._changed = False
-            self.send(HEAD, m.Offer(self._type.name, self._type, dict(self._gone)))
+        else:
+            self._mind_head(now)
+        self._launch(now)
+        self._stop(now)
+        if self._listing_since is None and self._due(
+            max(self._list_at, self._list_not_before), now
+        ):
+            self._listing_since, self._list_at = now, now + self._cadence.list_every_s
+            self._list_not_before = now + self._cadence.list_gap_s
+            self.commands.append(ListNodes())
+
+    def _due(self, moment: float, now: float) -> bool:
+        if moment > now:
+            self.wake_at = min(self.wake_at, moment)
+        return moment <= now
+
+    def _mind_head(self, now: float) -> None:
+        tether = self.tether
+        if not self._embedded:
+            tether.decide(now)
+            self.wake_at = tether.wake_at
+        if tether.connected:
+            if self._changed:
+                self._changed = False
+                self.send(HEAD, self._offer())
+            if tether.welcome and now >= self._beat_at:
+                self._beat_at = now + tether.welcome.heartbeat_s
+                self.send(HEAD, m.Heard(now))
+            self._due(self._beat_at, now)
+        elif self._due(tether.lost_at + self._orphan_s, now):
+            # Running nodes end by themselves if the head is lost to them too. These would not.
+            waiting = (Stage.QUEUED, Stage.BLOCKED)
+            self._stopping |= {n: None for n, i in self.instances.items() if i.stage in waiting}
+
+    def _offer(self) -> m.Offer:
+        sightings = {
+            node: instance.seen or Sighting(Stage.QUEUED, instance.error or "")
+            for node, instance in self.instances.items()
+            if instance.stage not in (None, Stage.RUNNING)
+            or instance.error not in (None, m.NEVER_SEEN)
+        }
+        return m.Offer(
+            self._id, self.tether.epoch, self._type, dict(self._gone), sightings, self._list_error
+        )
+
+    def _launch(self, now: float) -> None:
+        while self._unlaunched and self.tether.connected:
+            instance = self.instances[node := next(iter(self._unlaunched))]
+            # A first listing finds most of what an earlier manager launched, in one call.
+            if (instance.again and not self._surveyed) or not self._due(
+                self._launch_pacer.ready_at, now
+            ):
+                return
+            del self._unlaunched[node]
+            instance.busy = True
+            self._launch_pacer.began(now)
+            self.commands.append(LaunchNode(node, instance.token, instance.again))
+
+    def _stop(self, now: float) -> None:
+        # Those that have never been stopped go first, and of those, launches that could yet start.
+        waiting = [(n, i) for n in self._stopping if not (i := self.instances[n]).busy]
+        waiting.sort(key=lambda pair: (pair[1].stop_accepted, pair[1].stage is not Stage.QUEUED))
+        for node, instance in waiting:
+            if self._due(max(instance.stop_at, self._stop_pacer.ready_at), now):
+                instance.busy = True
+                self._stop_pacer.began(now)
+                self.commands.append(StopNode(node))

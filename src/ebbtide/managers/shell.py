@@ -1,65 +1,95 @@
 """Runs a manager's state machine against a provider."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from functools import cached_property
+from typing import TypeVar
 
-from ebbtide.managers.machine import LaunchNode, ListNodes, ManagerMachine, StopNode
-from ebbtide.managers.provider import Launch, Provider
-from ebbtide.model.nodes import NodeType
+from ebbtide.managers.machine import Failure, LaunchNode, ListNodes, ManagerMachine, StopNode
+from ebbtide.model.provision import Cadence
+from ebbtide.providers import Launch, LaunchRefused, Provider, Throttled
 from ebbtide.wire.shell import Shell
+from ebbtide.wire.tokens import TOKEN_VARIABLE
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+MAX_REASON_LENGTH = 1000
 
 
 class ManagerShell(Shell[ManagerMachine]):
     def __init__(
         self,
-        node_type: NodeType,
-        provider: Provider,
-        recipe: Callable[[str], Launch],
-        durable: bool,
+        machine: ManagerMachine,
+        cadence: Cadence,
+        provider_for: Callable[[str], Provider],
+        command_for: Callable[[str], list[str]],
     ) -> None:
-        super().__init__(
-            ManagerMachine(node_type, provider.list_every_s, provider.listing_lag_s, durable)
-        )
-        self._provider = provider
-        self._recipe = recipe
-        provider.watch(self._hinted)
+        """The provider is made for a cluster's id, once the head has said what that is."""
+        super().__init__(machine)
+        self._cadence = cadence
+        self._provider_for = provider_for
+        self._command_for = command_for
         self.effects |= {
-            LaunchNode: self._launch,
-            StopNode: self._stop,
+            LaunchNode: lambda command: self.spawn(self._launch(command)),
+            StopNode: lambda command: self.spawn(self._stop(command.node)),
             ListNodes: lambda _: self.spawn(self._list()),
         }
 
-    def _launch(self, command: LaunchNode) -> None:
-        launch = self._provider.launch(self._recipe(command.node))
-        self.spawn(self._call(command.node, launch, self.machine.launched))
+    @cached_property
+    def _provider(self) -> Provider:
+        assert self.machine.tether.welcome is not None
+        provider = self._provider_for(self.machine.tether.welcome.cluster)
+        self.spawn(self._watch(provider))
+        return provider
 
-    def _stop(self, command: StopNode) -> None:
-        stop = self._provider.stop(command.node)
-        self.spawn(self._call(command.node, stop, self.machine.stopped))
-
-    def _hinted(self) -> None:
-        self.machine.hinted(self.now())
+    async def _launch(self, command: LaunchNode) -> None:
+        node, secrets = command.node, {TOKEN_VARIABLE: command.token}
+        launch = Launch(node, self._command_for(node), secrets, command.again)
+        failure = await self._attempt(f"launch {node}", lambda: self._provider.launch(launch))
+        self.machine.launched(node, failure, self.now())
         self.step()
 
-    async def _call(
-        self, node: str, call: Awaitable[None], report: Callable[[str, str | None, float], None]
-    ) -> None:
-        error = None
-        try:
-            await call
-        except Exception as failure:
-            error = str(failure) or repr(failure)
-            log.warning("the provider failed on %s: %s", node, error)
-        report(node, error, self.now())
+    async def _stop(self, node: str) -> None:
+        failure = await self._attempt(f"stop {node}", lambda: self._provider.stop(node))
+        self.machine.stopped(node, failure, self.now())
         self.step()
 
     async def _list(self) -> None:
-        found = None
-        try:
-            found = await self._provider.list()
-        except Exception as failure:
-            log.warning("the provider could not list its nodes: %s", failure)
+        found = await self._attempt("list its nodes", lambda: self._provider.list())
+        if not isinstance(found, Failure):  # Whatever a provider says, others' nodes are safe.
+            found = {node: seen for node, seen in found.items() if self._provider.site.owns(node)}
         self.machine.listed(found, self.now())
         self.step()
+
+    async def _watch(self, provider: Provider) -> None:
+        def changed() -> None:
+            self.machine.hinted(self.now())
+            self.step()
+
+        while True:
+            try:
+                return await provider.watch(changed)
+            except Exception as error:  # Listings go on without it.
+                log.debug("the provider's watch broke: %r", error)
+                await asyncio.sleep(self._cadence.list_every_s)
+
+    async def _attempt(self, what: str, call: Callable[[], Awaitable[T]]) -> T | Failure:
+        timeout = asyncio.timeout(self._cadence.call_timeout_s)
+        try:
+            async with timeout:
+                return await call()
+        except Throttled as error:
+            return Failure(f"throttled: {error}", "throttled")
+        except Exception as error:
+            reason = str(error)[:MAX_REASON_LENGTH].strip() or repr(error)
+            if timeout.expired():
+                reason = f"no answer in {self._cadence.call_timeout_s:g} s"
+            log.warning("the provider could not %s: %s", what, reason)
+            return Failure(reason, "refused" if isinstance(error, LaunchRefused) else "unclear")
+
+    async def close(self) -> None:
+        await super().close()
+        if "_provider" in vars(self):
+            await self._attempt("close", self._provider.close)

@@ -14,7 +14,7 @@ import hmac
 import re
 from typing import Literal, NamedTuple
 
-Role = Literal["admin", "user", "node", "read-only"]
+Role = Literal["admin", "user", "node", "manager", "read-only"]
 
 
 class Token(NamedTuple):

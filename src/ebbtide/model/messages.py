@@ -12,11 +12,12 @@ from msgspec import Struct
 from ebbtide.model.credentials import Role
 from ebbtide.model.nodes import NodeInfo, NodeType
 from ebbtide.model.options import Traits
+from ebbtide.model.provision import Sighting
 from ebbtide.model.resources import Needs
 from ebbtide.model.shape import Shape, Strategy
 
 # Raise this with any change to a message or to the meaning of one.
-PROTOCOL = 1
+PROTOCOL = 2
 
 # A larger payload travels apart from its call, in pieces, so that it holds up nothing else.
 INLINE_BYTES = 128 * 1024
@@ -87,6 +88,7 @@ class Route(Message):
     node: str
     address: str
     token: str = ""
+    term: int = 0
 
 
 class NodeGone(Message):
@@ -287,6 +289,7 @@ class Join(Message):
     node: NodeInfo
     epoch: int = 0
     holdings: Holdings | None = None
+    time_left_s: float | None = None
 
 
 class Revoked(Message):
@@ -334,12 +337,14 @@ class Heartbeat(Message):
     loans: list[Loan]
     drain: Tally | None = None
     empty: bool = False
+    term: int = 0  # Of the last `Drain` or `Serve` that it has carried out.
+    leaving: bool = False  # Its drain cannot be called off.
 
 
 class Heard(Message):
     """The `clock` of a heartbeat that arrived. A node that stops hearing this stops serving.
 
-    A client sends one, and gets it back, to learn that the head is still there.
+    A client or a manager sends one, and gets it back, to learn that the head is still there.
     """
 
     clock: float
@@ -420,7 +425,15 @@ class ResumeActor(Message):
 
 
 class Drain(Message):
+    term: int  # Rises each time that a drain is called off.
     deadline_s: float | None
+    final: bool
+
+
+class Serve(Message):
+    """The drain is over, and the node stays."""
+
+    term: int
 
 
 class OwnerGone(Message):
@@ -437,16 +450,18 @@ class Dismiss(Message):
 
 
 class Offer(Message):
-    manager: str
+    manager: str  # New with each process.
+    epoch: int
     type: NodeType
     gone: dict[str, str]  # Nodes that the provider no longer holds, each with the reason.
+    sightings: dict[str, Sighting] = {}  # Of those that are not plainly running.
+    error: str | None = None  # Why the last listing failed.
 
 
 class Orders(Message):
     """Every node of this manager that the head has a record of. Any other is an orphan."""
 
-    epoch: int
-    start: list[str]
+    start: dict[str, str]  # Each with its token.
     keep: list[str]  # Those that have joined.
     stop: list[str]
 
@@ -584,6 +599,8 @@ class Leaving(Message):
 
 class Goodbye(Message):
     """The node has answered every call that it started. Closing the link confirms receipt."""
+
+    term: int
 
 
 # Between a node, its fork server and its workers

@@ -30,6 +30,11 @@ class NodeType(Struct, frozen=True):
     max_nodes: int = 1
     idle_timeout: float | None = None
     boot_timeout: float = 600.0
+    spare_nodes: int = 0
+    priority: int = 0
+    cost: float = 0.0  # Of a node for an hour.
+    lifetime_s: float | None = None  # The longest call that a new node can take, once known.
+    standalone: bool = False  # Its manager, or its machines, are apart from the head's.
 
 
 class NodeInfo(Struct, frozen=True):
@@ -42,6 +47,11 @@ class NodeInfo(Struct, frozen=True):
     address: str
     pid: int
     pin: str = ""  # Of its certificate, if it listens beyond loopback.
+
+
+def notice_s(lifetime_s: float) -> float:
+    """How long before its time limit a node drains, at the latest."""
+    return min(120.0, lifetime_s / 4)
 
 
 def check_limits(minimum: int, maximum: int) -> None:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ebbtide.model import resources
 from ebbtide.model.resources import CPU, GPU, MEMORY, checked_count, checked_number
-from ebbtide.model.shape import Kind, Placement, Shape
+from ebbtide.model.shape import Kind, Placement, Shape, rounded_timeout
 
 DEFAULT_RETRIES = 3
 DEFAULT_MAX_PAYLOAD = 8 * 1024**3
@@ -81,7 +81,7 @@ def terms_of(options: Mapping[str, Any], kind: Kind = "task") -> Terms:
     if timeout == 0:
         raise ValueError("timeout must be above zero; pass None for no limit")
     retries = checked_count(given.get("retries", DEFAULT_RETRIES), "retries")
-    return Terms(_shape_of(given, kind), retries, timeout, fit_timeout)
+    return Terms(_shape_of(given, kind, timeout), retries, timeout, fit_timeout)
 
 
 def traits_of(options: Mapping[str, Any]) -> Traits:
@@ -137,14 +137,12 @@ def _refuse_unknown(options: Mapping[str, Any]) -> None:
     known = Options.__annotations__
     for name in options:
         if name not in known:
-            import difflib
+            from ebbtide.model.plugins import nearest
 
-            close = difflib.get_close_matches(name.lower(), known, n=1, cutoff=0.5)
-            hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
-            raise TypeError(f"unknown option {name!r}: {hint}")
+            raise TypeError(f"unknown option {name!r}: {nearest(name, known)}")
 
 
-def _shape_of(given: Mapping[str, Any], kind: Kind) -> Shape:
+def _shape_of(given: Mapping[str, Any], kind: Kind, timeout: float | None) -> Shape:
     cpu = given.get("cpu", 0 if kind == "actor" else 1)
     needs = resources.needs_of(cpu, given.get("gpu"), given.get("memory"), given.get("resources"))
     placement = given.get("placement", "pack")
@@ -171,4 +169,5 @@ def _shape_of(given: Mapping[str, Any], kind: Kind) -> Shape:
         kind=kind,
         group=None if group is None else group.id,
         bundle=bundle,
+        timeout=rounded_timeout(timeout),
     )

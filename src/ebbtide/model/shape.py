@@ -1,5 +1,6 @@
 """What a piece of work needs. Work of one shape queues together."""
 
+import math
 from typing import Literal
 
 from msgspec import Struct
@@ -27,6 +28,7 @@ class Shape(Struct, frozen=True, array_like=True, cache_hash=True, omit_defaults
     group: str | None = None
     bundle: int | None = None
     near: str | None = None  # For "local" placement: the node of whoever asked.
+    timeout: float = 0.0  # Of each call, rounded up. Zero if it has none.
 
     def amount(self, resource: str) -> int:
         for name, amount in self.needs:
@@ -48,6 +50,11 @@ class Shape(Struct, frozen=True, array_like=True, cache_hash=True, omit_defaults
                 " in " + ("" if self.bundle is None else f"bundle {self.bundle} of ") + self.group
             )
         return text if self.node is None else f"{text} on node {self.node}"
+
+
+def rounded_timeout(seconds: float | None) -> float:
+    """Up to one of eight steps in each doubling, so that many timeouts make few shapes."""
+    return 0.0 if seconds is None else 2 ** (math.ceil(8 * math.log2(max(1.0, seconds))) / 8)
 
 
 def root_of(owner: str) -> str:

@@ -29,7 +29,9 @@ class Manager(Struct, frozen=True):
     min_nodes: int
     max_nodes: int
     nodes: int
-    error: str | None
+    error: str | None  # Of the last launch, or of listing.
+    connected: bool
+    delay: str | None  # What its provider says that launches are waiting for.
 
 
 class Token(Struct, frozen=True):

@@ -57,8 +57,8 @@ class Board:
     def draining(self) -> bool:
         return bool(self._doubles[-1])
 
-    def post_draining(self) -> None:
-        self._doubles[-1] = 1
+    def post_draining(self, draining: bool) -> None:
+        self._doubles[-1] = draining
 
     def cell(self, index: int) -> "memoryview[float]":
         return self._doubles[index * _CELL : (index + 1) * _CELL]

@@ -8,7 +8,7 @@ from msgspec import structs
 from ebbtide.model import messages as m
 from ebbtide.model.credentials import Principal
 from ebbtide.model.machine import HEAD, NEVER, Close, Exit, Machine, Peer, ProtocolError
-from ebbtide.model.nodes import NodeInfo
+from ebbtide.model.nodes import NodeInfo, notice_s
 from ebbtide.model.resources import CPU, MEMORY, UNIT
 from ebbtide.model.shape import root_of
 from ebbtide.model.tether import Tether
@@ -34,7 +34,14 @@ MAX_REMEMBERED_DEATHS = 256  # To tell a head that may have missed them.
 
 
 class NodeMachine(Machine):
-    def __init__(self, info: NodeInfo, manager: str | None, gpu_ids: list[str]) -> None:
+    def __init__(
+        self,
+        info: NodeInfo,
+        manager: str | None,
+        gpu_ids: list[str],
+        now: float,
+        time_left_s: float | None = None,
+    ) -> None:
         super().__init__()
         self.id = ""
         self.ledger = Ledger()
@@ -62,7 +69,14 @@ class NodeMachine(Machine):
         self._heartbeat_s = self._heartbeat_at = self._orphan_s = self._serve_until = NEVER
         self._deadline = self._timer_at = self._review_at = NEVER
         self._drain_stated: tuple[object, ...] = ()
-        self.send(HEAD, m.Join(info))
+        self.leaving = False  # Its drain cannot be called off.
+        self._term = 0
+        self._resume: m.Serve | None = None
+        self._expires_at = self._notice_at = NEVER
+        if time_left_s is not None:
+            self._expires_at = now + time_left_s
+            self._notice_at = self._timer_at = self._expires_at - notice_s(time_left_s)
+        self.send(HEAD, m.Join(info, time_left_s=time_left_s))
 
     def receive(self, peer: Peer, messages: list[Any], now: float) -> None:
         if worker := self.pool.workers.get(peer):  # type: ignore[arg-type]
@@ -117,8 +131,11 @@ class NodeMachine(Machine):
                     self.ledger.release(absorbs)
                 if lease in self.ledger.leases:
                     self.ledger.amend(lease, shape, cards)
-            case m.Drain(deadline_s):
-                self.drain(deadline_s, now)
+            case m.Drain(term, deadline_s, final):
+                self._term, self._resume, self._drain_stated = term, None, ()
+                self.drain(deadline_s, now, final)
+            case m.Serve() if not self.leaving:
+                self._resume = message
             case m.OwnerGone(name):
                 self._owner_gone(name, now)
             case m.Revoked(tokens):
@@ -153,8 +170,9 @@ class NodeMachine(Machine):
         started = [
             lease for lease, host in hosts if host.phase not in (Phase.STARTING, Phase.ENDING)
         ]
+        left = None if self._expires_at == NEVER else max(0.0, self._expires_at - now)
         holdings = m.Holdings(self._seen, leases, unstarted, started, list(self._deaths))
-        self.send(HEAD, m.Join(self._info, self.tether.epoch, holdings))
+        self.send(HEAD, m.Join(self._info, self.tether.epoch, holdings, left))
         self._uploads.ask_again()
         self._recalls = set()
         self._apply_recalls(list(self.lanes))
@@ -259,17 +277,19 @@ class NodeMachine(Machine):
             return lease in self.loans.by_lease[lease].scheduler.recalls.get(self.id, ())
         return lease in self._recalls or lease in self._evictions
 
-    def drain(self, deadline_s: float | None, now: float) -> None:
+    def drain(self, deadline_s: float | None, now: float, final: bool = True) -> None:
         """Take no new lease, hand queued calls back, and let running ones finish.
 
         Actors and bundles are the head's to move. The children of waiting tasks run on.
         """
+        if final:
+            self.leaving, self._resume, self._changed = True, None, True
         if deadline_s is not None:
             self._deadline = min(self._deadline, now + deadline_s)
             self._timer_at = now
         if self.tally is None:
             self.tally = m.Tally()
-            self.commands.append(PostDraining())
+            self.commands.append(PostDraining(True))
             for peer in self._peers:
                 self.send(peer, m.Leaving())
             for account in self.ledger.accounts.values():
@@ -278,6 +298,16 @@ class NodeMachine(Machine):
             for lane in self.lanes:
                 lane.tally = self.tally
             self._apply_recalls(list(self.lanes))
+
+    def _serve_again(self, order: m.Serve) -> None:
+        # A client that has had a goodbye will take back its calls, so none of them may start.
+        if all(owner.goodbye_at is None for owner in self.owners.values()):
+            self._term, self._resume, self._changed = order.term, None, True
+            self.tally, self._deadline, self._drain_stated = None, NEVER, ()
+            self.commands.append(PostDraining(False))
+            self.ledger.accounts[self.id].open = True
+            for lane in self.lanes:
+                lane.tally = None
 
     # Clients
 
@@ -480,6 +510,8 @@ class NodeMachine(Machine):
             for lease in [n for n in self._ending if not self.ledger.bundles[n].leases]:
                 del self._ending[lease]
                 self._free(lease)
+        if self._resume is not None:
+            self._serve_again(self._resume)
         if self.tally is not None:
             self._leave(self.tally, now)
         elif self._changed or now >= self._heartbeat_at:
@@ -523,7 +555,10 @@ class NodeMachine(Machine):
 
     def _enforce_deadlines(self, now: float) -> None:
         self.loans.review(now)
-        self._timer_at = min(self.pool.reap(now), self.loans.wake_at)
+        if now >= self._notice_at:
+            self._notice_at = NEVER
+            self.drain(max(0.0, self._expires_at - now - LAST_WORDS_S), now)
+        self._timer_at = min(self.pool.reap(now), self.loans.wake_at, self._notice_at)
         if now >= self._deadline:
             self._deadline = 0.0
             reason = f"node {self.id} reached the deadline of its drain"
@@ -562,7 +597,7 @@ class NodeMachine(Machine):
         for owner in list(self._peers.values()) if idle else ():
             if owner.goodbye_at is None:
                 owner.goodbye_at = now
-                self.send(owner.peer, m.Goodbye())  # type: ignore[arg-type]
+                self.send(owner.peer, m.Goodbye(self._term))  # type: ignore[arg-type]
             last_words_at = max(owner.goodbye_at, self._deadline) + LAST_WORDS_S
             expires_at = min(owner.goodbye_at + GOODBYE_GRACE_S, last_words_at)
             if now >= expires_at:
@@ -579,7 +614,9 @@ class NodeMachine(Machine):
         if not self.id:
             self._drain_stated = ()
             return
-        if empty and not self.tether.connected:  # It was told to leave, and has nothing left.
+        if (
+            empty and self.leaving and not self.tether.connected
+        ):  # It was told to leave, and has nothing left.
             self.commands.append(Exit("it was drained", planned=True))
         clock = 0.0
         if now >= self._heartbeat_at:
@@ -587,6 +624,17 @@ class NodeMachine(Machine):
         leases = list(self.ledger.leases) if self._changed else None
         loans = list(self.loans.passed_up.values())
         self.send(
-            HEAD, m.Heartbeat(self._manager, self._seen, leases, clock, loans, self.tally, empty)
+            HEAD,
+            m.Heartbeat(
+                self._manager,
+                self._seen,
+                leases,
+                clock,
+                loans,
+                self.tally,
+                empty,
+                self._term,
+                self.leaving,
+            ),
         )
         self._changed = False

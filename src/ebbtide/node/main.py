@@ -1,25 +1,31 @@
 """A node's process, from start to exit. Providers run this module; people run `ebbtide node`."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import signal
 import socket
 import sys
+import time
 from pathlib import Path
 
 import msgspec
 import uvloop
 
-from ebbtide.model.errors import EbbtideError
+from ebbtide.hardware.gpus import device_ids
+from ebbtide.hardware.measure import Cgroups, usable_memory
+from ebbtide.model.errors import ClusterUnavailable, EbbtideError
 from ebbtide.model.habitat import Habitat
 from ebbtide.model.launch import NodeConfig
 from ebbtide.model.machine import HEAD, Exit
 from ebbtide.model.messages import Route
 from ebbtide.model.nodes import NodeInfo
+from ebbtide.model.provision import TIME_LEFT_VARIABLE, TRIAL_TOKEN_VARIABLE
+from ebbtide.model.resources import MEMORY
+from ebbtide.model.tether import MAX_REDIAL_S
 from ebbtide.node import forkserver
 from ebbtide.node.board import Board
-from ebbtide.node.gpus import device_ids
 from ebbtide.node.machine import NodeMachine
 from ebbtide.node.memory import MemoryGuard
 from ebbtide.node.shell import NodeShell
@@ -51,7 +57,8 @@ async def _serve(
     config: NodeConfig, token: str, board: Board, server: socket.socket, uploads: Path
 ) -> Exit:
     heads = list(config.heads)
-    head = await handshake.dial_any(heads, token)
+    started, time_left = time.monotonic(), os.environ.pop(TIME_LEFT_VARIABLE, None)
+    head = await _reach(heads, token, started + config.patience_s)
     listener = addresses.listen(config.listen or _default_address(head, bool(config.advertise)))
     bound = addresses.of(listener)
     context, pin = tls.serving(tls.generate()) if _needs_tls(bound) else (None, "")
@@ -63,8 +70,10 @@ async def _serve(
         address = addresses.reachable(bound, via=addresses.of(head))
     # For the clients that tasks make.
     server.sendall(frame(Route("", addresses.reachable(bound, via="localhost"))))
-    info = NodeInfo(config.id, config.type, config.total, config.labels, address, os.getpid(), pin)
-    machine = NodeMachine(info, config.manager, device_ids(config.total))
+    total, now = {MEMORY: usable_memory(Cgroups())} | config.total, time.monotonic()
+    info = NodeInfo(config.id, config.type, total, config.labels, address, os.getpid(), pin)
+    left = max(0.0, float(time_left) - (now - started)) if time_left else None
+    machine = NodeMachine(info, config.manager, device_ids(total), now, left)
     shell = NodeShell(machine, board, server, MemoryGuard(config.memory_limit), uploads)
     Redialer(shell, heads, token)
     shell.stop_on_errors()
@@ -72,9 +81,9 @@ async def _serve(
     shell.spawn(shell.serve(listener, context))
 
     def interrupt(number: signal.Signals) -> None:
-        if number is signal.SIGINT and machine.tally is not None:
+        if number is signal.SIGINT and machine.leaving:
             shell.exit(Exit("it was interrupted twice", planned=False))
-        elif machine.tally is None:
+        elif not machine.leaving:
             log.info("draining: running calls will finish first (Ctrl-C stops them)")
             shell.drain()
 
@@ -86,6 +95,14 @@ async def _serve(
         return await shell.exited
     finally:
         await shell.close()
+
+
+async def _reach(heads: list[str], token: str, give_up_at: float) -> socket.socket:
+    while time.monotonic() < give_up_at:
+        with contextlib.suppress(ClusterUnavailable):
+            return await handshake.dial_any(heads, token)
+        await asyncio.sleep(MAX_REDIAL_S)
+    return await handshake.dial_any(heads, token)
 
 
 def _needs_tls(bound: str) -> bool:
@@ -104,10 +121,16 @@ def _default_address(head: socket.socket, advertised: bool) -> str:
 
 def main() -> None:
     config = msgspec.json.decode(sys.argv.pop(), type=NodeConfig)
+    token = os.environ.pop(TRIAL_TOKEN_VARIABLE, None) or os.environ.get(tokens.TOKEN_VARIABLE, "")
+    # The first process of a container would otherwise ignore this until it had joined.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     try:
-        ending = run(config, os.environ[tokens.TOKEN_VARIABLE])
-    except EbbtideError as error:
-        if not isinstance(error, ConnectionError):  # A cluster that closed needs no report.
-            print(f"ebbtide node {config.id}: {error}", file=sys.stderr)
+        ending = run(config, token)
+    except (EbbtideError, ValueError) as error:
+        # A cluster on this machine that has closed needs no report.
+        if config.patience_s or not isinstance(error, ConnectionError):
+            print(f"ebbtide node {config.id}: {error}", file=sys.stderr, flush=True)
         os._exit(1)
+    if config.patience_s:
+        print(f"ebbtide node {config.id} stopped: {ending.reason}", file=sys.stderr, flush=True)
     os._exit(0 if ending.planned else 1)  # Skips a teardown that the machine would be paid for.

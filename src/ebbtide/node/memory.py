@@ -3,8 +3,8 @@
 import contextlib
 from typing import NamedTuple
 
+from ebbtide.hardware.measure import Cgroups
 from ebbtide.model.resources import format_size
-from ebbtide.node.measure import Cgroups
 
 # Of a machine's or a cgroup's memory.
 PRESSURE = 0.95

@@ -32,7 +32,9 @@ class Revoke(Command):
 
 
 class PostDraining(Command):
-    """Let running calls see that the node is draining."""
+    """Let running calls see whether the node is draining."""
+
+    draining: bool
 
 
 class Unpack(Command):

@@ -78,7 +78,7 @@ class NodeShell(Shell[NodeMachine]):
             Kill: lambda command: self._server.send(m.KillWorker(command.worker)),
             Unpack: lambda command: self.spawn(self._unpack(command, uploads)),
             Discard: lambda command: archives.discard(uploads, command.digest),
-            PostDraining: lambda _: board.post_draining(),
+            PostDraining: lambda command: board.post_draining(command.draining),
         }
 
     def drain(self) -> None:

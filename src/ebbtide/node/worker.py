@@ -15,9 +15,10 @@ from pathlib import Path
 from types import CoroutineType
 from typing import Any
 
+from ebbtide.hardware import gpus
 from ebbtide.model import messages as m
 from ebbtide.model.habitat import Habitat
-from ebbtide.node import context, gpus
+from ebbtide.node import context
 from ebbtide.node.actor import Actor
 from ebbtide.node.board import CALL, CUTOFF, ITEM, TICKET_BYTES, Board, ticket
 from ebbtide.node.replies import Replies

@@ -26,6 +26,7 @@ class Site(Struct, frozen=True):
     memory: int | None = None  # In bytes, if it was declared.
     max_nodes: int = 1
     trial: bool = False  # For `manager check`: the cluster holds nothing, and ends at once.
+    fresh: bool = False  # No manager has run for this cluster before.
 
     def owns(self, node: str) -> bool:
         owner, _, number = node.rpartition("-")

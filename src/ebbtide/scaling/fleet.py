@@ -1,11 +1,14 @@
 """The record of every node, from before its launch until its provider says that it is gone."""
 
 from collections import deque
+from enum import StrEnum
 
 from msgspec import Struct, field
 
+from ebbtide.model.machine import NEVER
 from ebbtide.model.nodes import NodeInfo, NodeState, NodeType
 from ebbtide.model.status import Event
+from ebbtide.scaling.policy import Policy
 
 MAX_EVENTS = 1000  # Older ones are dropped.
 FIRST_BACKOFF_S = 1.0
@@ -13,6 +16,17 @@ MAX_BACKOFF_S = 60.0
 # An idle node is kept for this many boots' time, so that a short lull never costs a boot.
 IDLE_BOOTS = 3
 MIN_IDLE_TIMEOUT_S = 0.25
+# After this, or as many boots' time if that is longer, other types are tried beside a launch.
+MIN_PATIENCE_S = 60.0
+
+
+class Purpose(StrEnum):
+    """What a drain is for."""
+
+    STOP = "stop"
+    DOOMED = "doomed"  # Its provider is taking it away, so it is replaced at once.
+    CONSOLIDATE = "consolidate"  # It stops if it gets empty before it is wanted again.
+    RESUME = "resume"  # The drain has been called off, and the node has yet to confirm that.
 
 
 class Member(Struct, eq=False):
@@ -26,6 +40,16 @@ class Member(Struct, eq=False):
     token: str = ""  # For a node that was started by hand: the id of the token that it used.
     deadline_at: float | None = None  # Of its drain.
     probed: bool = False  # The head has reached it at its address.
+    purpose: Purpose = Purpose.STOP
+    term: int = 0  # How many of its drains have been called off.
+    delay: str = ""  # What its provider says that its launch is waiting for.
+    loose_since: float = NEVER  # Since when its leases would have fitted elsewhere.
+
+    @property
+    def leaving(self) -> bool:
+        """Whether it is certain to go."""
+        final = self.purpose in (Purpose.STOP, Purpose.DOOMED)
+        return self.state is NodeState.STOPPING or (self.state is NodeState.DRAINING and final)
 
     def deadline_s(self, now: float) -> float | None:
         return None if self.deadline_at is None else max(0.0, self.deadline_at - now)
@@ -34,16 +58,19 @@ class Member(Struct, eq=False):
 class Pool(Struct, eq=False):
     """The nodes of one manager."""
 
-    manager: str
     type: NodeType
-    minimum: int
-    maximum: int
+    limits: tuple[int, int] = (0, 0)  # As configured,
+    minimum: int = 0  # and as the policy has them now.
+    maximum: int = 0
     members: dict[str, Member] = field(default_factory=dict)
     reachable: bool = True
     boot_s: float = 0.0
     backoff_s: float = 0.0
     retry_at: float = 0.0
     error: str | None = None
+    listing_error: str | None = None
+    lifetime_s: float | None = None
+    retiring: bool = False  # Its manager is about to stop.
     over_since: float | None = None
     changed: bool = True  # Its manager needs new orders.
 
@@ -52,6 +79,10 @@ class Pool(Struct, eq=False):
         if self.type.idle_timeout is not None:
             return self.type.idle_timeout
         return max(MIN_IDLE_TIMEOUT_S, IDLE_BOOTS * self.boot_s)
+
+    @property
+    def patience_s(self) -> float:
+        return max(MIN_PATIENCE_S, IDLE_BOOTS * self.boot_s)
 
     def having(self, *states: NodeState) -> list[Member]:
         return [member for member in self.members.values() if member.state in states]
@@ -68,7 +99,9 @@ class Pool(Struct, eq=False):
 
 
 class Fleet:
-    def __init__(self, cluster_id: str, now: float) -> None:
+    def __init__(self, cluster_id: str, policy: Policy, now: float) -> None:
+        self.policy = policy
+        self.consolidate_at = now
         self.members: dict[str, Member] = {}
         self.pools: dict[str, Pool] = {}
         self.events: deque[Event] = deque(maxlen=MAX_EVENTS)

@@ -102,7 +102,7 @@ class _Search:
             "pack" if index >= len(self._gang.shapes) - self._gang.growth else self._gang.strategy
         )
         apart = strategy.endswith("spread")
-        scores: dict[object, tuple[tuple[float, ...], Account]] = {}
+        scores: dict[object, tuple[tuple[object, ...], Account]] = {}
         for account, room in self._rooms.items():
             here = used[account.node]
             if (strategy == "strict_spread" and here) or (
@@ -118,6 +118,7 @@ class _Search:
                     cost,
                     here if apart else not here,
                     placement.unasked(account, shape),
+                    account.rank,
                     -slack if apart else slack,
                 )
                 # Nodes that are alike lead to the same outcome, so only one of them is tried.

@@ -11,7 +11,9 @@ from typing import Any
 from msgspec import Struct, field, structs
 
 from ebbtide.model import resources
+from ebbtide.model.machine import NEVER
 from ebbtide.model.messages import Loan, Proposal
+from ebbtide.model.nodes import NodeType
 from ebbtide.model.resources import CPU, PROCESSES, Amounts, Needs
 from ebbtide.model.shape import Shape, root_of
 
@@ -58,8 +60,11 @@ class Account(Struct, eq=False):
     labels: dict[str, str]
     free: Amounts
     open: bool = True
+    resumable: bool = False  # It is closed by a drain that can be called off.
     reachable: bool = True  # False while a node is out of touch but not yet given up.
-    pool: str | None = None  # For a node: its manager.
+    pool: str | None = None  # For a node: its type, if it has a manager,
+    rank: tuple[float, ...] = ()  # the policy's liking for that type,
+    time_left_s: float = NEVER  # and the longest call that it can still see through.
     host: "Account | None" = None  # For a bundle: its node's account,
     lease: int | None = None  # its own lease,
     bundle: int | None = None  # and its place in its group.
@@ -72,6 +77,12 @@ class Account(Struct, eq=False):
     @classmethod
     def empty(cls, node: str, total: Amounts, labels: dict[str, str]) -> "Account":
         return cls(node, total, labels, dict(total))
+
+    @classmethod
+    def of_type(cls, kind: NodeType, node: str = "") -> "Account":
+        account = cls.empty(node or f"type {kind.name}", kind.total, kind.labels)
+        account.time_left_s = kind.lifetime_s or NEVER
+        return account
 
     @property
     def name(self) -> str:
@@ -214,7 +225,8 @@ class Ledger:
         assert len(self.leases) == sum(len(account.leases) for account in accounts)
         assert len(self.leases) == sum(map(len, self.on_node.values()))
         assert dict(self.held) == Counter(lease.request for lease in self.leases.values())
-        assert self.used.keys() == {n.kin[0] for n in self.leases.values() if n.within is None}
+        users = {n.kin[0] for n in self.leases.values() if n.within is None and n.shape.needs}
+        assert self.used.keys() == users
 
 
 def _remaining(total: Amounts, leases: Iterable[Lease]) -> Amounts:

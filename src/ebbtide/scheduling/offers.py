@@ -51,7 +51,7 @@ class Offers:
                 _imagine(n, bundle, shape)
                 for n, bundle in enumerate(self.groups.get(shape.group, ()))
             ]
-        types = [Account.empty(f"type {t.name}", t.total, t.labels) for t, _ in self.types.values()]
+        types = [Account.of_type(kind) for kind, _ in self.types.values()]
         return [*types, *self._ledger.accounts.values()]
 
     def _every_node(self, enough: int | None) -> list[Account]:
@@ -61,7 +61,7 @@ class Offers:
         running = Counter(account.pool for account in up)
         for name, (kind, maximum) in self.types.items():
             more = min(maximum - running[name], enough or maximum)
-            nodes += (Account.empty(f"{name} {n}", kind.total, kind.labels) for n in range(more))
+            nodes += (Account.of_type(kind, f"{name} {n}") for n in range(more))
         return nodes
 
 

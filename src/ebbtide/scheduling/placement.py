@@ -19,10 +19,11 @@ class Cause(IntEnum):
     ELSEWHERE = 1
     LABEL = 2
     TOO_SMALL = 3
-    DRAINING = 4
-    UNREACHABLE = 5
-    FULL = 6
-    FRAGMENTED = 7
+    EXPIRING = 4
+    DRAINING = 5
+    UNREACHABLE = 6
+    FULL = 7
+    FRAGMENTED = 8
 
 
 class Refusal(NamedTuple):
@@ -47,6 +48,8 @@ def refusal(account: Account, shape: Shape, room: Amounts | None = None) -> Refu
             short = short or Refusal(Cause.FULL, name)
         elif name == GPU and resources.pick_cards(room, amount) is None:
             short = short or Refusal(Cause.FRAGMENTED, name)
+    if shape.timeout > (account.host or account).time_left_s:
+        return Refusal(Cause.EXPIRING)
     # A draining node still runs the children of its waiting tasks, or those could never finish.
     if not account.open and not (credit and shape.kind == "task"):
         return Refusal(Cause.DRAINING)
@@ -59,7 +62,9 @@ def refusal(account: Account, shape: Shape, room: Amounts | None = None) -> Refu
 
 def could_fit(account: Account, shape: Shape) -> bool:
     why = refusal(account, shape, account.total)
-    return why is None or why.cause is Cause.UNREACHABLE
+    if why is None or why.cause is Cause.UNREACHABLE:
+        return True
+    return why.cause is Cause.DRAINING and account.resumable
 
 
 def cards_for(shape: Shape, room: Amounts) -> Needs:
@@ -81,13 +86,13 @@ def choose(accounts: Iterable[Account], shape: Shape, root: str, rooms: Rooms) -
         return fitting[0] if fitting else None
     kin, weightless = (root, shape), shape.kind == "actor" and not shape.amount(CPU)
 
-    def score(account: Account) -> tuple[float, ...]:
+    def score(account: Account) -> tuple[object, ...]:
         lead = (not account.open, account.node != shape.near)
         if weightless:  # Packing would put every one of them on one node.
-            return *lead, account.actors, -slack(account, shape)
+            return *lead, account.rank, account.actors, -slack(account, shape)
         if shape.placement == "spread":
             return *lead, account.held[kin], -slack(account, shape)
-        return *lead, unasked(account, shape), slack(account, shape)
+        return *lead, unasked(account, shape), account.rank, slack(account, shape)
 
     return min(fitting, key=score)
 
@@ -134,6 +139,9 @@ def _in_words(why: Refusal | None, accounts: list[Account], shape: Shape) -> str
                 0, *((a.host if name == PROCESSES and a.host else a).free[name] for a in accounts)
             )
             return f"the most free on {places} is {resources.describe_amount(name, most)}"
+        case (Cause.EXPIRING, _):
+            left = max((account.host or account).time_left_s for account in accounts)
+            return f"its timeout is too long for the {left:.0f} s left to {places}"
         case (Cause.UNREACHABLE, _):
             return f"the head is waiting to hear from {places}"
         case (Cause.FRAGMENTED, _):

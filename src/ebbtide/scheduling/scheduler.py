@@ -47,6 +47,7 @@ class Scheduler:
         self._bundles: dict[str, list[Account]] = {}  # Where each group's work can go now.
         self._emptying: dict[Account, None] = {}
         self._overdrawn: dict[Account, None] = {}
+        self._outlasting: dict[str, set[int]] = {}
         self._lease_ids = lease_ids or itertools.count(1)
         self._serials = itertools.count()
         self._due = False
@@ -112,9 +113,21 @@ class Scheduler:
         self.ledger.add_node(account)
         self._judge_again(self.infeasible)
 
-    def close_node(self, node: str) -> None:
-        self.ledger.accounts[node].open = False
+    def close_node(self, node: str, resumable: bool = False) -> None:
+        account = self.ledger.accounts[node]
+        account.open, account.resumable = False, resumable
         self._judge_again(self.waiting)
+
+    def open_node(self, node: str) -> None:
+        account = self.ledger.accounts[node]
+        account.open, account.resumable = True, False
+        self._judge_again(self.infeasible)
+
+    def set_time_left(self, node: str, seconds: float) -> None:
+        """Leases whose next call could outlast the node are recalled."""
+        self.ledger.accounts[node].time_left_s = seconds
+        if late := {n.id for n in self.ledger.on_node[node].values() if n.shape.timeout > seconds}:
+            self._outlasting[node], self._due = late, True
 
     def remove_node(self, node: str, now: float) -> None:
         for lease_id in list(self.ledger.accounts[node].leases):
@@ -228,6 +241,11 @@ class Scheduler:
         self._overdrawn = {a: None for a in self._overdrawn if a.overdrafts}
         for account in self._overdrawn:
             self.recalls.setdefault(account.node, set()).update(_repayment(account))
+        for node, late in list(self._outlasting.items()):
+            if late := late & self.ledger.leases.keys():
+                self.recalls.setdefault(node, set()).update(late)
+            else:
+                del self._outlasting[node]
         unserved = any(key not in self.ledger.held for key in self.waiting)
         # Turns come with time alone, and only matter while someone else holds something.
         self.wake_at = now + TURN_S / 4 if unserved and self.ledger.leases else NEVER

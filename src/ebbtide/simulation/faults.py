@@ -15,6 +15,8 @@ from ebbtide.model.errors import ActorLost, TaskTimeout, Unschedulable
 from ebbtide.model.machine import HEAD
 from ebbtide.model.options import bundles_of
 from ebbtide.model.shape import Strategy
+from ebbtide.scaling.fleet import Purpose
+from ebbtide.scaling.policy import Policy, Waterfall
 from ebbtide.simulation.client import SimClient
 from ebbtide.simulation.node import SimNode
 from ebbtide.simulation.provider import Conduct, SimManager
@@ -55,7 +57,8 @@ class Storm:
         settings = HeadSettings(
             timeout, 2.0, orphan_timeout=40.0, client_timeout=20.0, durable=self.durable
         )
-        self.world = World(seed, (0.0001, 0.001, 0.02)[seed // 3 % 3], settings)
+        policy = Waterfall() if seed % 7 < 3 else Policy()
+        self.world = World(seed, (0.0001, 0.001, 0.02)[seed // 3 % 3], settings, policy)
         self.random = self.world.network.random
         # Every third run has planned changes only, so no rerun and no failure has an excuse.
         self.gentle = seed % 3 == 0
@@ -72,7 +75,16 @@ class Storm:
                 lag_s=random.choice([0.0, 1.0]),
                 failures=random.choice([0.0, 0.3]),
                 duds=random.choice([0.0, 0.2]),
+                history_s=random.choice([0.0, 5.0]),
+                calls_per_s=random.choice([2.0, 1000.0]),
+                throttles=random.choice([0.0, 0.3]),
+                refusals=random.choice([0.0, 0.0, 0.2]),
+                blocks=random.choice([0.0, 0.0, 0.2]),
+                apart=self.durable and random.random() < 0.5,
+                lifetime_s=None if self.gentle else random.choice([None, None, None, 9.0]),
+                flickers=0.0 if self.durable else random.choice([0.0, 0.3]),
             )
+            limits |= {"spare_nodes": random.choice([0, 0, 0, 1]), "priority": random.randint(0, 1)}
             world.manage(node_type(name, cpu, gpu, custom, boot_timeout=6, **limits), conduct)
         self.operator = world.client()
         world.run(1, until=lambda: self.operator.machine.tether.welcome)
@@ -95,6 +107,8 @@ class Storm:
             self.cancel: 2,
             self.resize: 2,
             self.drain: 2,
+            self.consolidate: 3,
+            self.disturb_manager: 2,
             self.add_client: 1,
             lambda: self.world.start_node(node_type("manual", 1)): 1,
             lambda: self.with_node(SimNode.terminate, hurts=False): 1,
@@ -109,6 +123,7 @@ class Storm:
             lambda: self.with_node(lambda node: node.pause(self.random.uniform(0, 6))): 1,
             lambda: self.with_node(self.sever): 2,
             lambda: self.with_node(self.evict): 1,
+            lambda: self.with_node(self.give_notice): 1,
             self.kill_worker: 3,
             self.kill_client: 1,
             lambda: self.client().submit(0.01, poison=True, **self.options()): 1,
@@ -273,6 +288,30 @@ class Storm:
     def drain(self) -> None:
         self.with_node(lambda n: self.operator.ask(m.DrainNode, n.machine.id, None), hurts=False)
 
+    def consolidate(self) -> None:
+        """As the autoscaler would, but whether or not it is wise, so that many are called off."""
+        head = self.world.head
+        members = [n for n in head.machine.fleet.members.values() if n.pool and n.state == "ready"]
+        if members:
+            member, membership = self.random.choice(members), head.machine.membership
+
+            def drain() -> None:
+                if member.state == "ready":
+                    membership.drain(member, None, "a whim", self.world.now, Purpose.CONSOLIDATE)
+
+            head.happen(drain)
+
+    def disturb_manager(self) -> None:
+        manager = self.random.choice([*self.world.managers.values()])
+        if manager.conduct.apart and manager.alive and self.random.random() < 0.5:
+            manager.crash()
+        elif manager.conduct.apart and (end := manager.ends.get(HEAD)):
+            end.sever()
+
+    def give_notice(self, node: SimNode) -> None:
+        for manager in self.world.managers.values():
+            manager.give_notice(node.name, self.random.choice([0.5, 3.0]))
+
     def evict(self, node: SimNode) -> None:
         self.operator.ask(m.DrainNode, node.machine.id, self.random.choice([0.0, 0.5]))
 
@@ -305,8 +344,11 @@ class Storm:
         world.run(60, until=lambda: world.head.alive)
         world.head.commands_to_live, world.head.dies_committing = None, False
         world.run(PARTITION_S)
+        world.run(60, until=lambda: world.head.machine.fleet.pools.keys() == world.managers.keys())
         for name, manager in world.managers.items():
-            manager.conduct.failures = manager.conduct.duds = 0.0
+            conduct = manager.conduct
+            conduct.failures = conduct.duds = conduct.blocks = conduct.refusals = 0.0
+            conduct.lifetime_s = None
             self.operator.ask(m.SetLimits, name, self.random.randint(0, 1), 2 + 40 * self.stateful)
         if self.stateful:
             self.dismiss_residents()

@@ -4,7 +4,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ebbtide.model import resources
-from ebbtide.model.machine import HEAD, Command, Send
+from ebbtide.model.machine import HEAD, NEVER, Command, Send
 from ebbtide.model.nodes import NodeInfo
 from ebbtide.node.machine import NodeMachine
 from ebbtide.node.records import Begin, Dispatch, Fork, Kill, PostDraining, Revoke, Share
@@ -16,15 +16,26 @@ if TYPE_CHECKING:
 
 
 class SimNode(Process[NodeMachine]):
-    def __init__(self, world: "World", name: str, info: NodeInfo, manager: str | None) -> None:
+    def __init__(
+        self,
+        world: "World",
+        name: str,
+        info: NodeInfo,
+        manager: str | None,
+        lifetime_s: float | None,
+    ) -> None:
         gpu_ids = [card for card in info.total if card.startswith(resources.CARD)]
         super().__init__(
-            world.network, name, NodeMachine(info, manager, gpu_ids), world.token_for(info.id)
+            world.network,
+            name,
+            NodeMachine(info, manager, gpu_ids, world.now, lifetime_s),
+            world.token_for(info.id),
         )
         self.world = world
         self.total = info.total
         self.workers: dict[str, SimWorker] = {}
-        self.hurt = False  # A fault or a deadline has touched it.
+        self.hurt = lifetime_s is not None  # A fault or a deadline has touched it, or will.
+        self.expires_at = world.now + (lifetime_s or NEVER)
 
     def start(self) -> None:
         if self.network.connect(self, HEAD, "head", self.token):
@@ -43,6 +54,11 @@ class SimNode(Process[NodeMachine]):
     def terminate(self) -> None:
         """SIGTERM."""
         self.happen(lambda: self.machine.drain(None, self.network.now))
+
+    def take_away(self) -> None:
+        if self.alive:
+            self.hurt = True
+            self.crash()
 
     def ended(self, worker: SimWorker, how: str) -> None:
         del self.workers[worker.name]

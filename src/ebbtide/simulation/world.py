@@ -13,10 +13,12 @@ from ebbtide.model import resources
 from ebbtide.model.credentials import Token
 from ebbtide.model.machine import Command
 from ebbtide.model.nodes import NodeInfo, NodeState, NodeType
+from ebbtide.model.provision import Sighting, Stage
+from ebbtide.scaling.policy import Policy
 from ebbtide.simulation.client import SimClient, SimGroup
 from ebbtide.simulation.network import Network, Process
 from ebbtide.simulation.node import SimNode
-from ebbtide.simulation.provider import Conduct, SimManager
+from ebbtide.simulation.provider import Conduct, Service, SimManager
 from ebbtide.simulation.work import Item, SimActor
 from ebbtide.simulation.worker import SimWorker
 
@@ -33,7 +35,9 @@ class SimHead(Process[HeadMachine]):
         for (kind, name), body in world.store.items():
             getattr(state, kind)[name] = msgpack.decode(body, type=records.KINDS[kind])
         super().__init__(
-            world.network, "head", HeadMachine(state, epoch, world.settings, "", world.now)
+            world.network,
+            "head",
+            HeadMachine(state, epoch, world.settings, "", world.now, world.policy),
         )
         self.world = world
         self.commands_to_live: int | None = None  # It crashes partway through a pass,
@@ -63,11 +67,11 @@ class SimHead(Process[HeadMachine]):
         return None
 
     def crash(self) -> None:
-        """Its managers are in its process. Another head follows after a while."""
+        """So do the managers in its process. Another head follows after a while."""
         super().crash()
         for manager in self.world.managers.values():
-            self.world.abandoned |= {n for n, i in manager.machine.instances.items() if i.busy}
-            manager.crash()
+            if not manager.conduct.apart:
+                manager.crash()
         self.network.after(self.world.head_downtime_s, self.world.restart_head)
 
     def check(self) -> None:
@@ -89,8 +93,13 @@ class SimHead(Process[HeadMachine]):
 
 class World:
     def __init__(
-        self, seed: int = 0, latency_s: float = 0.0002, settings: HeadSettings | None = None
+        self,
+        seed: int = 0,
+        latency_s: float = 0.0002,
+        settings: HeadSettings | None = None,
+        policy: Policy | None = None,
     ) -> None:
+        self.policy = policy
         self.network = Network(seed, latency_s)
         self.settings = settings or HeadSettings()
         self.admin = Token("admin-0", "secret")
@@ -109,7 +118,7 @@ class World:
         self.groups: list[SimGroup] = []
         self.payloads: list[list[Item]] = []
         self.run = self.network.run
-        self._numbers = itertools.count(1)
+        self.numbers = itertools.count(1)
 
     @property
     def now(self) -> float:
@@ -117,7 +126,9 @@ class World:
 
     def restart_head(self) -> None:
         self.head = SimHead(self, self.head.machine.membership.epoch + 1)
-        self.managers = {name: manager.successor() for name, manager in self.managers.items()}
+        for manager in list(self.managers.values()):
+            if not manager.conduct.apart:
+                manager.succeed()
         self.head.step()
 
     def token_for(self, node: str | None) -> str:
@@ -125,20 +136,22 @@ class World:
 
     def manage(self, kind: NodeType, conduct: Conduct | None = None) -> SimManager:
         """Add a manager, and wait until the head knows of it."""
-        manager = self.managers[kind.name] = SimManager(self, kind, conduct or Conduct())
+        manager = self.managers[kind.name] = SimManager(self, kind, conduct or Conduct(), Service())
         self.run(60, until=lambda: kind.name in self.head.machine.fleet.pools)
         return manager
 
     def client(self, inside: SimWorker | None = None) -> SimClient:
         name = f"{inside.root}/" if inside else "admin@"
-        self.clients.append(SimClient(self, f"{name}{next(self._numbers)}", inside))
+        self.clients.append(SimClient(self, f"{name}{next(self.numbers)}", inside))
         return self.clients[-1]
 
-    def start_node(self, kind: NodeType, node: str | None = None) -> SimNode:
+    def start_node(
+        self, kind: NodeType, node: str | None = None, lifetime_s: float | None = None
+    ) -> SimNode:
         """Start the node of a launch or, with no id, one by hand."""
-        name = node or f"by-hand-{next(self._numbers)}"
+        name = node or f"by-hand-{next(self.numbers)}"
         info = NodeInfo(node, kind.name, kind.total, kind.labels, name, 0)
-        started = self.nodes[name] = SimNode(self, name, info, node and kind.name)
+        started = self.nodes[name] = SimNode(self, name, info, node and kind.name, lifetime_s)
         started.start()
         return started
 
@@ -146,7 +159,7 @@ class World:
         del self.nodes[node.name]
         for manager in self.managers.values():
             if instance := manager.instances.get(node.name):
-                instance.ending = "it exited"
+                instance.seen = Sighting(Stage.ENDED, "it exited")
 
     def unsettled(self) -> list[Item]:
         return [i for c in self.clients if c.alive for i in c.items if i.outcome is None]
@@ -156,12 +169,15 @@ class World:
         head = self.head.machine
         found = [f"lease {lease}" for lease in head.scheduler.ledger.leases.values()]
         found += [f"demand {key}" for key in head.scheduler.requests]
-        found += [*head.actors.all, *head.groups.all, *head.actors.holds.fixed]
+        found += [*head.actors.all, *head.groups.all, *head.actors.fixed]
         for member in head.fleet.members.values():
             if member.state is not NodeState.READY or (member.pool and member.id not in self.nodes):
                 found.append(f"{member.id} is {member.state}")
         for name, manager in self.managers.items():
-            if len(manager.instances) != head.fleet.pools[name].minimum:
+            pool = head.fleet.pools[name]
+            if len(manager.instances) != min(
+                pool.maximum, max(pool.minimum, pool.type.spare_nodes)
+            ):
                 found.append(f"the provider of {name} holds {list(manager.instances)}")
         found += [
             f"the store has {k} {n}" for k, n in self.store if k in ("actor", "group", "recipe")

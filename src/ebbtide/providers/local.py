@@ -2,38 +2,49 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import re
 import subprocess
+import sys
 from collections.abc import Callable
 from typing import Any
 
-from ebbtide.managers.provider import Launch, Provider
+from ebbtide.hardware import gpus
 from ebbtide.model.exits import describe_exit
+from ebbtide.model.provision import Cadence, Sighting, Stage
+from ebbtide.providers.base import Launch, LaunchRefused, Provider, Site
 
 # A dismissed node exits by itself, after its workers. Only one that is stuck has to be killed.
 EXIT_GRACE_S = 2.0
 _POLL_S = 0.02
+_RUNNING = Sighting(Stage.RUNNING)
 
 
 class LocalProvider(Provider):
-    def __init__(self, variations: list[dict[str, str]], adopt_prefix: str | None) -> None:
-        """Each running node gets one of `variations` in its environment, such as its own GPUs.
+    default_python = sys.executable
+    cadence = Cadence(list_every_s=5.0, list_gap_s=0.0, parallel_calls=1024)
 
-        Running nodes whose ids start with `adopt_prefix` were launched by an earlier head.
-        """
-        self._unused = variations
-        self._adopted = _find_nodes(adopt_prefix) if adopt_prefix else {}
-        for process in self._adopted.values():
-            with contextlib.suppress(Exception):
-                taken = process.environ().items()
-                self._unused = [v for v in self._unused if not v.items() <= taken]
+    def __init__(self, settings: Any, site: Site) -> None:
+        super().__init__(settings, site)
+        self._unused = _gpu_shares(site)  # Each running node has one in its environment.
+        self._adopted: dict[str, Any] = {}
         self._in_use: dict[str, dict[str, str]] = {}
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._exits: dict[str, asyncio.Event] = {}
         self._changed: Callable[[], None] = lambda: None
+        self._searched = site.fresh
 
-    def watch(self, changed: Callable[[], None]) -> None:
+    def _adopt(self) -> None:
+        """Find the nodes that an earlier manager launched."""
+        self._searched, self._adopted = True, _find_nodes(f"{self.site.owner}-")
+        for node, process in self._adopted.items():
+            with contextlib.suppress(Exception):
+                taken = process.environ().items()
+                self._in_use[node] = next(s for s in self._unused if s.items() <= taken)
+        self._unused = [share for share in self._unused if share not in self._in_use.values()]
+
+    async def watch(self, changed: Callable[[], None]) -> None:
         self._changed = changed
 
     async def launch(self, launch: Launch) -> None:
@@ -50,9 +61,9 @@ class LocalProvider(Provider):
                 pass_fds=[held],
                 start_new_session=True,  # Ctrl-C at a terminal is not meant for nodes.
             )
-        except OSError:
+        except OSError as error:
             os.close(ended)
-            raise
+            raise LaunchRefused(str(error)) from None
         finally:
             os.close(held)
         self._exits[launch.node] = asyncio.Event()
@@ -69,14 +80,12 @@ class LocalProvider(Provider):
         self._changed()  # First, so that a listing sees how it ended before `stop` forgets.
         self._exits[node].set()
 
-    async def list(self) -> dict[str, str | None]:
-        adopted = {
-            node: None if _runs(old) else "it has ended" for node, old in self._adopted.items()
-        }
-        return adopted | {
-            node: None if process.poll() is None else f"it {describe_exit(process.returncode)}"
-            for node, process in self._processes.items()
-        }
+    async def list(self) -> dict[str, Sighting]:
+        if not self._searched:
+            self._adopt()
+        ended = Sighting(Stage.ENDED, "its process has ended")
+        adopted = {node: _RUNNING if _runs(old) else ended for node, old in self._adopted.items()}
+        return adopted | {node: _sighting(process) for node, process in self._processes.items()}
 
     async def stop(self, node: str) -> None:
         if old := self._adopted.get(node):
@@ -86,6 +95,7 @@ class LocalProvider(Provider):
             if _runs(old):
                 old.kill()
             self._adopted.pop(node, None)
+            self._unused += filter(None, [self._in_use.pop(node, None)])
         if node not in self._processes:
             return
         try:
@@ -94,6 +104,19 @@ class LocalProvider(Provider):
             self._processes[node].kill()
             await self._exits[node].wait()
         del self._processes[node], self._exits[node]
+
+
+def _gpu_shares(site: Site) -> list[dict[str, str]]:
+    """Nodes divide the machine's GPUs among them, if there are enough to go round."""
+    each, nodes = math.ceil(site.gpu), site.max_nodes
+    devices = gpus.detect() if each and nodes > 1 else []
+    starts = range(0, each * nodes, each) if 0 < each * nodes <= len(devices) else ()
+    return [{gpus.VISIBLE: ",".join(devices[n : n + each])} for n in starts]
+
+
+def _sighting(process: subprocess.Popen[bytes]) -> Sighting:
+    code = process.poll()
+    return _RUNNING if code is None else Sighting(Stage.ENDED, f"it {describe_exit(code)}")
 
 
 def _find_nodes(prefix: str) -> dict[str, Any]:

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from ebbtide.hardware import gpus
 from ebbtide.model import resources
 from ebbtide.model.resources import Amounts
-from ebbtide.node import gpus
 
 
 class Cgroups:
@@ -63,6 +63,10 @@ def physical_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
+def usable_memory(cgroups: Cgroups) -> int:
+    return min([physical_memory(), *cgroups.memory_limits().values()])
+
+
 def capacity(
     cpu: object,
     gpu: object,
@@ -77,7 +81,7 @@ def capacity(
     if cpu is None:  # Never under one CPU, or no task of the default size could run.
         cpu = max(1, int(min([cores, *cgroups.cpus()]) / nodes))
     if memory is None:
-        memory = min([physical_memory(), *cgroups.memory_limits().values()]) // nodes
+        memory = usable_memory(cgroups) // nodes
     if gpu is None:
         gpu = len(gpus.detect()) // nodes
     total = resources.offer_of(cpu, gpu, memory, custom)

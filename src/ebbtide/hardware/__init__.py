@@ -1,0 +1,1 @@
+"""What this machine has: its CPUs, memory and GPUs."""

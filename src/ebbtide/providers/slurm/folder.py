@@ -10,14 +10,16 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-# Longer than any launch, so that no job can still be on its way to such a file.
-STALE_S = 900
+# How long a file with no job is kept. No launch takes so long that its job could still appear.
+KEEP_S = {".token": 900, ".log": 7 * 86400}
+SWEEP_EVERY_S = 900
 LOG_TAIL_BYTES = 400
 
 
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._sweep_at = 0.0
 
     def token_file(self, node: str) -> Path:
         return self.path / f"{node}.token"
@@ -48,12 +50,15 @@ class Folder:
                 self.log(node).unlink()
 
     def sweep(self, abandoned: Callable[[str], bool]) -> None:
-        """Remove the token files of jobs that went while no manager was looking."""
-        for file in self.path.glob("*.token"):
-            with contextlib.suppress(OSError):
-                node = file.name.partition(".")[0]
-                if abandoned(node) and file.stat().st_mtime < time.time() - STALE_S:
-                    file.unlink()
+        """Remove old logs, and the token files of jobs that went with no `clear`."""
+        if time.monotonic() < self._sweep_at:
+            return
+        self._sweep_at = time.monotonic() + SWEEP_EVERY_S
+        for file in self.path.glob("*"):
+            if file.suffix in KEEP_S and abandoned(file.name.partition(".")[0]):
+                with contextlib.suppress(OSError):
+                    if time.time() - file.stat().st_mtime > KEEP_S[file.suffix]:
+                        file.unlink()
 
     def last_words(self, node: str) -> str:
         try:

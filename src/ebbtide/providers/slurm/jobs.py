@@ -62,6 +62,8 @@ class Job(NamedTuple):
         return self.state == "RUNNING" and self.preempted_at[:1].isdigit()
 
     def sighting(self, last_words: str = "") -> Sighting:
+        if self.state == "RUNNING" and not self._in_grace_time:
+            return Sighting(Stage.RUNNING)
         state = "being preempted" if self._in_grace_time else self.state
         detail = self.reason
         if detail == "NonZeroExitCode":

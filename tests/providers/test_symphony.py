@@ -17,10 +17,9 @@ from support import PATIENCE_S, alive, start_script, wait_for
 from ebbtide.providers import Launch, LaunchRefused, Site, Stage
 from ebbtide.providers.symphony import SymphonyProvider, settings
 from ebbtide.providers.symphony.settings import PASSWORD_VARIABLE, SymphonySettings
+from providers import require
 from providers.fake_symphony.grid import PASSWORD, USER
 from providers.symphony_bed import SymphonyBed
-
-pytestmark = pytest.mark.skipif(bool(SymphonyBed.lacks()), reason=str(SymphonyBed.lacks()))
 
 NODE, OTHER = "grid-abc-1", "grid-abc-2"
 # Says how it was started, then waits. It exits with 0 on SIGTERM, unless it is stubborn.
@@ -88,6 +87,7 @@ def client_of(pid=None):
 
 @pytest.fixture
 def bed(tmp_path, monkeypatch):
+    require(SymphonyBed)
     bed = SymphonyBed(tmp_path)
     for name, value in bed.env.items():
         monkeypatch.setenv(name, value)

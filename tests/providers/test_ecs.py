@@ -423,6 +423,11 @@ def test_stopping_tasks_of_other_revisions_are_found(fake, connect, name):
     assert connect({"task_definition": name}).stages() == {NODE: Stage.LEAVING}
 
 
+def test_a_new_cluster_does_not_search_for_stopping_tasks(fake, connect):
+    assert connect(fresh=True).list() == {}
+    assert [call.request.get("startedBy") for call in fake.calls] == [OWNER]
+
+
 def test_ended_tasks_are_forgotten_in_time(fake, connect, monkeypatch):
     ecs = connect()
     ecs.launch()

@@ -41,7 +41,7 @@ class EcsProvider(Provider):
         self.cadence = cadence_of(settings, site)
         self._api = Api(settings, threads=self.cadence.parallel_calls + 1)  # One more to list.
         self._roster = Roster(site, settings.listing_lag)
-        self._rebuilt = False
+        self._rebuilt = site.fresh
         self._rebuild_token: str | None = None
 
     async def check(self) -> None:
@@ -63,8 +63,8 @@ class EcsProvider(Provider):
         except Exception as error:
             if error_code(error) == "ConflictException":  # Launched already, with other settings.
                 return [*cast(Any, error).response.get("resourceIds", ())]
-            # An error says nothing of what an earlier attempt did.
-            if had_no_effect(error) and not launch.again:
+            # An error says nothing of what an earlier manager did. A trial has had none.
+            if had_no_effect(error) and (self.site.trial or not launch.again):
                 raise LaunchRefused(str(error)) from error
             raise
         if not reply.get("tasks"):

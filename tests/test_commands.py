@@ -121,7 +121,17 @@ def test_a_config_as_people_save_it(tmp_path):
 @pytest.mark.parametrize(
     ("extra", "cause"),
     [
-        ("max_node = 1", "max_node"),
+        (
+            "max_node = 1",
+            "unknown key 'max_node' in the manager 'batch': did you mean 'max_nodes'?",
+        ),
+        ("Min_Nodes = 1", "did you mean 'min_nodes'?"),
+        ("[manager.slurm]", "a table for slurm, but its provider is 'local'"),
+        ("[manager.locl]", "did you mean 'local'?"),
+        ('[[manager]]\nname = "b"\nprovider = "slurn"', "did you mean 'slurm'?"),
+        ('[[manager]]\nname = "b"\nprovider = "Slurm"\nslurm.partiton = "a"', "'partition'?"),
+        ('[[manager]]\nname = "batch"', "the same name"),
+        ("cost = -1", "`cost`"),
         ('memory = "lots"', "lots"),
         ("min_nodes = 5", "minimum of 5"),
         ("=", "line 6"),

@@ -15,6 +15,7 @@ from ebbtide.head.actors import Actors
 from ebbtide.head.groups import Groups
 from ebbtide.head.machine import HeadMachine
 from ebbtide.head.membership import Membership
+from ebbtide.head.owners import Owners
 from ebbtide.head.recovery import Recovery
 from ebbtide.managers.machine import ManagerMachine
 from ebbtide.model import messages as m
@@ -83,6 +84,25 @@ BUGS = {
         "listed",
         " and instance.visible_at <= asked_at",
         "",
+    ),
+    "a provider's word outranks a node's own": (
+        Membership,
+        "vanished",
+        "session.peer is not None",
+        "False",
+    ),
+    "an orphan is left running": (ManagerMachine, "_stop_orphans", "since <= clock", "False"),
+    "a node resumes before its goodbyes are answered": (
+        NodeMachine,
+        "_serve_again",
+        "owner.goodbye_at is None",
+        "True",
+    ),
+    "a node that stays is not pointed to again": (
+        Owners,
+        "route",
+        "owner.routes.get(node) != member.term",
+        "node not in owner.routes",
     ),
     "an actor restarts while its old copy may live": (
         Actors,

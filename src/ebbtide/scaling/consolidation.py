@@ -19,6 +19,7 @@ MAX_CANDIDATES = 32  # The emptiest, in one check.
 
 def consolidate(outlook: Outlook) -> None:
     ledger = outlook.scheduler.ledger
+    pools: dict[str | None, Pool] = {pool.type.name: pool for pool in outlook.pools}
     surplus: dict[Pool, int] = {}
     candidates: list[tuple[Member, Pool, Account]] = []
     for pool in outlook.pools:
@@ -50,6 +51,9 @@ def consolidate(outlook: Outlook) -> None:
             if outlook.now >= member.loose_since + max(MIN_PATIENCE_S, pool.idle_timeout_s):
                 reason = "its work fits on other nodes"
                 outlook.plan.remove.append((member, reason, Purpose.CONSOLIDATE))
+    for account in outlook.rooms if emptied else ():
+        if (owner := pools.get(account.pool)) and account.node in owner.members:
+            owner.members[account.node].needed_at = outlook.now
 
 
 def _fullness(account: Account) -> float:

@@ -27,9 +27,9 @@ def grow(outlook: Outlook) -> None:
         for request in sorted(waiting, key=lambda request: -request.shape.priority):
             if not _resume_for(outlook, request, resumable):
                 _grow_for(outlook, request)
-        for member in draining:
-            if member.purpose is Purpose.DOOMED and outlook.now < member.since + LONGEST_NOTICE_S:
-                _replace(outlook, member)
+    for member in draining:
+        if member.purpose is Purpose.DOOMED and outlook.now < member.since + LONGEST_NOTICE_S:
+            _replace(outlook, member)
     for pool in outlook.pools:
         _keep_spares(outlook, pool)
 

@@ -1,6 +1,7 @@
 """Which nodes to remove because they are idle, or above a maximum."""
 
 from ebbtide.model.nodes import NodeState
+from ebbtide.scaling.consolidation import CHECK_EVERY_S
 from ebbtide.scaling.fleet import Pool, Purpose
 from ebbtide.scaling.outlook import SETTLE_S, Outlook
 
@@ -16,7 +17,9 @@ def _shrink(outlook: Outlook, pool: Pool, counted_on: set[str]) -> None:
     leases = {n.id: len(outlook.scheduler.ledger.on_node.get(n.id, ())) for n in active}
     # Launches that have not joined, then idle nodes, then the least busy; the newest first.
     active.sort(key=lambda m: (m.state is NodeState.READY, leases[m.id], -m.since))
-    left = len(active)
+    left, idle_s, rank = len(active), pool.idle_timeout_s, outlook.policy.rank
+    if any(other.members and rank(other.type) > rank(pool.type) for other in outlook.pools):
+        idle_s = max(idle_s, 2 * CHECK_EVERY_S)  # Long enough to be given those nodes' work.
     if left <= pool.maximum:
         pool.over_since = None
     elif pool.over_since is None:
@@ -32,7 +35,6 @@ def _shrink(outlook: Outlook, pool: Pool, counted_on: set[str]) -> None:
                 continue
             reason = f"the maximum is {pool.maximum}"
         elif left > pool.minimum and not needed:
-            idle_s = pool.idle_timeout_s
             if not outlook.reached(member.needed_at + idle_s):
                 continue
             if not outlook.policy.may_remove(member.id, pool.type):

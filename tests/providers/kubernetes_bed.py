@@ -96,6 +96,12 @@ class KubernetesBed(Bed):
             f"kubeconfig = {json.dumps(str(self.kubeconfig))}\n"
         )
 
+    def kubectl(self, *args):
+        command = ["kubectl", "--namespace", self.namespace, *args]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done
+
     def pods(self):
         return {pod.metadata.name: pod for pod in self.admin.list(Pod)}
 
@@ -103,7 +109,8 @@ class KubernetesBed(Bed):
         return list(self.admin.list(Secret))
 
     def held(self):
-        return [n for n, p in self.pods().items() if p.status.phase not in ("Succeeded", "Failed")]
+        """Ended pods too: nothing but the manager would ever delete them."""
+        return list(self.pods())
 
     def kill(self, node):
         # Even a forced deletion begins with SIGTERM, which would be a notice.

@@ -198,6 +198,7 @@ def waiting(reason, message):
 
 
 FAILURE = {"exitCode": 1, "reason": "Error", "message": "noise\nthe cause\n"}
+SURVIVOR = {"exitCode": 0, "reason": "OOMKilled"}
 PREEMPTED = {"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}
 
 
@@ -222,6 +223,11 @@ PREEMPTED = {"type": "DisruptionTarget", "status": "True", "reason": "Preemption
             pod_of("Failed", initContainerStatuses=states("setup", terminated=FAILURE)),
             Stage.ENDED,
             "container setup: Error (exit code 1): the cause",
+        ),
+        (
+            pod_of("Succeeded", containerStatuses=states(terminated=SURVIVOR)),
+            Stage.ENDED,
+            "exit code 0, some time after a process in it was OOMKilled",
         ),
         (waiting("InvalidImageName", "no"), Stage.BLOCKED, "InvalidImageName: no"),
         (waiting("ErrImagePull", "QPS exceeded"), Stage.QUEUED, "ErrImagePull: QPS exceeded"),

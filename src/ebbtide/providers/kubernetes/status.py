@@ -58,6 +58,8 @@ def _ending(status: core.PodStatus, node: str) -> str:
 
 
 def _exit(end: core.ContainerStateTerminated) -> str:
+    if end.reason == "OOMKilled" and end.exitCode < _KILLED_BY_SIGNAL:  # The node outlived that.
+        return f"exit code {end.exitCode}, some time after a process in it was OOMKilled"
     # The message is the end of the log, which explains nothing if the process was killed.
     lines = (end.message or "").strip().splitlines() if end.exitCode <= _KILLED_BY_SIGNAL else []
     return _words(f"{end.reason or 'Ended'} (exit code {end.exitCode})", *lines[-1:])

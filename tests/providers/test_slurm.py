@@ -420,10 +420,10 @@ def test_a_job_whose_token_is_gone_starts_no_node(bed):
 
 
 def test_a_job_in_its_grace_time_is_leaving(bed):
-    driver = Driver(bed.folder / "jobs", cpu=8)
+    driver = Driver(bed.folder / "jobs", cpu=8, sbatch_options=["--nodelist=one"])
     node = driver.launch()
     wait_for(lambda: processes_of(node), "the job to start")
-    slurm("sbatch", "--partition=urgent", "--output=/dev/null", "--wrap=true")
+    slurm("sbatch", "--partition=urgent", "--nodelist=one", "--output=/dev/null", "--wrap=true")
     assert "preempted" in driver.reach(node, Stage.LEAVING)
 
 

@@ -4,7 +4,7 @@ import importlib
 
 from benchmarks.spec import Workload
 
-MODULES = ("calls", "footprint", "elastic", "stateful", "recovery", "churn", "launching")
+MODULES = ("calls", "footprint", "elastic", "stateful", "recovery", "churn", "launching", "slurm")
 
 
 def load_workloads() -> dict[str, Workload]:

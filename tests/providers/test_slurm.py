@@ -374,7 +374,7 @@ def test_two_jobs_of_one_name_are_one_node_and_are_stopped_together(bed):
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"cpu": 9}, "PartitionConfig"),
+        ({"cpu": 99}, "PartitionConfig"),
         ({"partition": "short", "time_limit": "1:00:00"}, "(Partition"),  # Either of two reasons.
         ({"sbatch_options": ["--hold"]}, "JobHeldUser"),
     ],
@@ -437,7 +437,7 @@ def start_head(standing, bed, manager="", table=""):
 
 @pytest.mark.filterwarnings("ignore::ebbtide.SchedulingWarning")
 def test_a_blocked_job_is_cancelled_and_explained(bed, standing):
-    start_head(standing, bed, table='sbatch_options = ["--cpus-per-task=9"]')
+    start_head(standing, bed, table='sbatch_options = ["--cpus-per-task=99"]')
     with standing.client() as client:
         future = client.submit(where)
         wait_for(lambda: "PartitionConfig" in client.why(future), "Slurm's reason")

@@ -68,7 +68,7 @@ class Standing:
 
     def spawn(self, *args, state="state", **env):
         command = self.command(*args, state=state)
-        env = os.environ | self.env | env
+        env = os.environ | self.env | env | {"STANDING": str(self.folder)}
         process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env)
         self.processes.append(process)
         return process
@@ -87,25 +87,23 @@ class Standing:
         env["EBBTIDE_TOKEN"] = token or self.token
         return self.spawn("node", "--address", self.address, *args, state=None, **env)
 
-    def run(self, *args, token=None):
-        command = self.command(*args, "--address", self.address, state=None)
-        env = os.environ | {"EBBTIDE_TOKEN": token or self.token}
-        return subprocess.run(command, capture_output=True, text=True, env=env)
+    def run(self, *args, token=None, cwd=None):
+        env = os.environ | {"EBBTIDE_TOKEN": token or self.token, "EBBTIDE_ADDRESS": self.address}
+        command = self.command(*args, state=None)
+        return subprocess.run(command, capture_output=True, text=True, env=env, cwd=cwd)
 
-    def create_token(self, name, role="user"):
-        return self.run("token", "create", name, "--role", role).stdout.strip()
+    def create_token(self, name, role="user", *args):
+        return self.run("token", "create", name, "--role", role, *args).stdout.strip()
 
     def client(self, token=None, **options):
         return ebbtide.Client(self.address, token=token or self.token, **options)
 
     def kill(self):
-        running = [process for process in self.processes if process.poll() is None]
-        family = [
-            child for p in running for child in psutil.Process(p.pid).children(recursive=True)
-        ]
-        for process in (*running, *family):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+        """All that it started, by its mark: the nodes of a killed head have lost their parent."""
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("STANDING") == str(self.folder):
+                    process.kill()
 
 
 @pytest.fixture

@@ -92,11 +92,18 @@ BUGS = {
         "False",
     ),
     "an orphan is left running": (ManagerMachine, "_stop_orphans", "since <= clock", "False"),
-    "a node resumes before its goodbyes are answered": (
+    "a loan takes any task": (placement, "refusal", "shape.once or ", ""),
+    "a node changes hands with its old workers": (
         NodeMachine,
         "_serve_again",
-        "owner.goodbye_at is None",
-        "True",
+        "if self.pool.workers:",
+        "if False:",
+    ),
+    "a lost order is not repeated": (
+        Membership,
+        "heartbeat",
+        "not current or not beat.drain",
+        "False",
     ),
     "a node that stays is not pointed to again": (
         Owners,

@@ -62,31 +62,32 @@ class Actor(Handle):
 
 
 def create(session: Session, given: Mapping[str, Any], cls: type, args: Any, kwargs: Any) -> Actor:
+    info, shape, traits, *rest = order(session, given, cls, args, kwargs, new_id("actor"))
+    actor = Actor(info.id, info.title, info.methods, session.address, session)
+    actor._created = session.ask(None, m.CreateActor, info, shape, traits, *rest)
+    # Others may look for it at once, its creator may exit, or the head may refuse it.
+    if traits.name is not None or traits.detached or shape.group is not None:
+        actor._created.result()
+    return actor
+
+
+def order(
+    session: Session, given: Mapping[str, Any], cls: type, args: Any, kwargs: Any, name: str
+) -> tuple[Any, ...]:
+    """The fields of a `CreateActor`."""
     if not isinstance(cls, type):
         raise TypeError(f"an actor is made from a class, not from {cls!r}")
     if problem := options.misplaced(given, "actor"):
         raise TypeError(problem)
     terms, traits = session.localise(options.terms_of(given, "actor")), options.traits_of(given)
     methods = [
-        name
-        for name in dir(cls)
-        if (name == "__call__" or not name.startswith("__"))
-        and _is_method(inspect.getattr_static(cls, name))
+        member
+        for member in dir(cls)
+        if (member == "__call__" or not member.startswith("__"))
+        and _is_method(inspect.getattr_static(cls, member))
     ]
-    info = m.ActorInfo(new_id("actor"), cls.__qualname__, methods)
-    details = (
-        terms.shape,
-        traits,
-        terms.fit_timeout,
-        session.lineage,
-        _recipe(session, cls, args, kwargs),
-    )
-    actor = Actor(info.id, info.title, methods, session.address, session)
-    actor._created = session.ask(None, m.CreateActor, info, *details)
-    # Others may look for it at once, its creator may exit, or the head may refuse it.
-    if traits.name is not None or traits.detached or terms.shape.group is not None:
-        actor._created.result()
-    return actor
+    info, recipe = m.ActorInfo(name, cls.__qualname__, methods), _recipe(session, cls, args, kwargs)
+    return info, terms.shape, traits, terms.fit_timeout, session.lineage, recipe
 
 
 def _is_method(member: Any) -> bool:

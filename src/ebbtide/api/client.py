@@ -16,7 +16,9 @@ from ebbtide.api import actors, groups
 from ebbtide.api.actors import Actor
 from ebbtide.api.groups import Group
 from ebbtide.api.handle import Handle
+from ebbtide.api.jobs import Jobs
 from ebbtide.api.private import PrivateHead
+from ebbtide.api.virtual_clusters import VirtualClusters, checked_cluster
 from ebbtide.client.future import Future
 from ebbtide.model import messages as m
 from ebbtide.model.nodes import NodeState
@@ -46,6 +48,7 @@ class Client(concurrent.futures.Executor):
 
     `address` may list a head and its standbys. `upload` names modules, files and folders for nodes
     that do not have them. `max_payload` limits the size of any one argument list or result.
+    With `virtual_cluster`, its work runs only on the nodes of that.
     """
 
     def __init__(
@@ -53,6 +56,7 @@ class Client(concurrent.futures.Executor):
         address: str | Sequence[str] | None = None,
         *,
         token: str | None = None,
+        virtual_cluster: str | None = None,
         upload: Iterable[Source] = (),
         max_payload: int | str = DEFAULT_MAX_PAYLOAD,
     ) -> None:
@@ -68,13 +72,13 @@ class Client(concurrent.futures.Executor):
         if address is None and _inside_a_worker():
             from ebbtide.api import nested
 
-            scope = nested.scope()
+            scope = nested.scope(virtual_cluster)
             self._session: Session = scope.session
             self._calls: Session | Scope = scope
             return
         if address is None:
             address = os.environ.get(tokens.ADDRESS_VARIABLE) or None
-        self._session = self._calls = _connect(address, token, limit, upload)
+        self._session = self._calls = _connect(address, token, limit, upload, virtual_cluster)
         # As with the standard pool, a client that is dropped ends once its calls have finished.
         weakref.finalize(self, self._session.shutdown, wait=False).atexit = False
 
@@ -183,6 +187,14 @@ class Client(concurrent.futures.Executor):
         seconds = None if deadline is None else checked_number(deadline, "deadline")
         return self._session.ask(DrainReport, m.DrainNode, _node_id(node), seconds)
 
+    @property
+    def virtual_clusters(self) -> VirtualClusters:
+        return VirtualClusters(self._session)
+
+    @property
+    def jobs(self) -> Jobs:
+        return Jobs(self._session, self._options)
+
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._calls.shutdown(wait, cancel_queued=cancel_futures)
 
@@ -228,8 +240,11 @@ def _connect(
     token: str | None,
     max_payload: int,
     upload: Iterable[Source],
+    cluster: str | None,
 ) -> Session:
-    digest, archive = None, b""
+    digest, archive = os.environ.get(tokens.UPLOAD_VARIABLE) if address else None, b""
+    if cluster is not None:
+        cluster = None if cluster == "default" else checked_cluster(cluster)
     if (
         sources := list(upload)
         if isinstance(upload, Iterable) and not isinstance(upload, str)
@@ -246,10 +261,14 @@ def _connect(
         from ebbtide.client.session import Session
 
         heads = ",".join(addresses.several(address))
-        session = Session(heads, token or tokens.find(None), max_payload, upload=digest)
+        session = Session(
+            heads, token or tokens.find(None), max_payload, upload=digest, cluster=cluster
+        )
     try:
-        if digest is not None and not session.ask(bool, m.HasUpload, digest).result():
-            session.ask(None, m.AddUpload, digest, archive).result()
+        if cluster is not None:
+            VirtualClusters(session).get(cluster)
+        if digest is not None and archive:
+            session.upload(digest, archive)
     except BaseException:
         session.shutdown(wait=True, abort=True)
         raise

@@ -36,6 +36,7 @@ class LocalCluster:
         labels: Mapping[str, str] | None = None,
         idle_timeout: float | None = None,
         heartbeat_timeout: float = HeadSettings().heartbeat_timeout,
+        preemption_notice: float = HeadSettings().preemption_notice,
     ) -> None:
         if nodes is not None and (min_nodes or max_nodes is not None):
             raise ValueError("pass nodes for a fixed size, or min_nodes and max_nodes, not both")
@@ -59,7 +60,9 @@ class LocalCluster:
         )
         self._maximum = maximum
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
-        self._head = PrivateHead(HeadConfig([manager], float(heartbeat_timeout), fit_timeout=0))
+        config = HeadConfig([manager], float(heartbeat_timeout), fit_timeout=0)
+        config.preemption_notice = checked_number(preemption_notice, "preemption_notice")
+        self._head = PrivateHead(config)
         self._control = self._head.connect()
 
     @property

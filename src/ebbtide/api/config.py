@@ -97,6 +97,7 @@ class HeadConfig(Struct):
     fit_timeout: Seconds = _DEFAULTS.fit_timeout
     orphan_timeout: Annotated[float, Meta(ge=5, le=1e9)] = _DEFAULTS.orphan_timeout
     client_timeout: Seconds = _DEFAULTS.client_timeout
+    preemption_notice: Seconds = _DEFAULTS.preemption_notice
     standbys: list[str] = []  # Other heads' addresses, for the nodes that this one launches.
     policy: str = "on-demand"
 
@@ -110,6 +111,7 @@ class HeadConfig(Struct):
             self.fit_timeout,
             self.orphan_timeout,
             self.client_timeout,
+            self.preemption_notice,
         )
         return HeadSettings(*timeouts, durable)
 

@@ -6,7 +6,9 @@ import threading
 from ebbtide.client import session as sessions
 from ebbtide.client.nested import NestedSession, Scope
 from ebbtide.client.session import Session
-from ebbtide.model.errors import EbbtideError
+from ebbtide.model.credentials import Principal, Token
+from ebbtide.model.errors import AuthError, EbbtideError
+from ebbtide.model.virtual import title
 from ebbtide.node import context
 
 _lock = threading.Lock()
@@ -22,7 +24,11 @@ def session() -> NestedSession:
     return _own[0]
 
 
-def scope() -> Scope:
+def scope(cluster: str | None) -> Scope:
+    assert context.habitat is not None
+    principal = Principal.of_derived(Token.parse(context.habitat.seat.token).id, "task")
+    if principal and cluster not in (None, principal.cluster or "default"):
+        raise AuthError(f"nested work stays in {title(principal.cluster)}")
     return Scope(session())
 
 

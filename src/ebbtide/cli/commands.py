@@ -7,10 +7,11 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from ebbtide.cli import clusters, jobs
+from ebbtide.cli.options import DEFAULT_ADDRESS, Address, Json, StateDir, ask, group, pairs
 from ebbtide.model.credentials import Role, check_user_name
 from ebbtide.model.errors import ConfigError, EbbtideError
 from ebbtide.wire import addresses, tokens
-from ebbtide.wire.addresses import DEFAULT_PORT
 
 app = typer.Typer(
     help="Run and inspect an ebbtide cluster.",
@@ -20,20 +21,8 @@ app = typer.Typer(
 )
 log = logging.getLogger("ebbtide")
 
-DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
-Address = Annotated[
-    str,
-    Option(
-        envvar=tokens.ADDRESS_VARIABLE,
-        metavar="HOST:PORT",
-        help="The head's. Separate several by commas.",
-    ),
-]
-StateDir = Annotated[
-    Path | None,
-    Option(help="The head's folder, with its token. Default: the user's state folder."),
-]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
+app.add_typer(clusters.app, name="cluster")
+app.add_typer(jobs.app, name="job")
 
 
 @app.command()
@@ -99,9 +88,9 @@ def node(
 
     check_type_name(type)
     addresses.split(advertise or DEFAULT_ADDRESS)
-    total = capacity(cpu, gpu, memory, _pairs(resource, "--resource", float))
+    total = capacity(cpu, gpu, memory, pairs(resource, "--resource", float))
     limit = None if memory is None else total.get(MEMORY)
-    labels = _pairs(label, "--label", str)
+    labels = pairs(label, "--label", str)
     config = NodeConfig(
         addresses.several(address),
         total,
@@ -125,7 +114,7 @@ def status(
     from ebbtide.model.messages import GetStatus
     from ebbtide.model.status import Status
 
-    answer = _ask(address, state_dir, Status, GetStatus)
+    answer = ask(address, state_dir, Status, GetStatus)
     (render.as_json if json else render.status)(answer)
 
 
@@ -144,7 +133,7 @@ def drain(
     from ebbtide.model.messages import DrainNode
     from ebbtide.model.status import DrainReport
 
-    report = _ask(address, state_dir, DrainReport, DrainNode, node, deadline)
+    report = ask(address, state_dir, DrainReport, DrainNode, node, deadline)
     (render.as_json if json else render.drain)(report)
 
 
@@ -206,9 +195,7 @@ def _managers(path: Path | None, names: list[str] | None) -> Any:
     return config
 
 
-token_app = typer.Typer(
-    help="Make, list and revoke tokens.", no_args_is_help=True, rich_markup_mode=None
-)
+token_app = group("Make, list and revoke tokens.")
 app.add_typer(token_app, name="token")
 
 
@@ -216,6 +203,8 @@ app.add_typer(token_app, name="token")
 def create_token(
     name: str,
     role: Role = "user",
+    cluster: Annotated[str, Option(help="Confine it to this virtual cluster.")] = "",
+    weight: Annotated[float, Option(help="Its user's share, beside others'.")] = 1.0,
     address: Address = DEFAULT_ADDRESS,
     state_dir: StateDir = None,
 ) -> None:
@@ -224,7 +213,7 @@ def create_token(
 
     check_user_name(name)
     token = tokens.new_token(name)
-    pin = _ask(address, state_dir, str, CreateToken, token.id, role, token.verifier)
+    pin = ask(address, state_dir, str, CreateToken, token.id, role, token.verifier, cluster, weight)
     print(token._replace(pin=pin))
 
 
@@ -236,7 +225,7 @@ def list_tokens(
     from ebbtide.cli import render
     from ebbtide.model import messages, status
 
-    listing = _ask(address, state_dir, list[status.Token], messages.ListTokens)
+    listing = ask(address, state_dir, list[status.Token], messages.ListTokens)
     (render.as_json if json else render.tokens)(listing)
 
 
@@ -245,22 +234,8 @@ def revoke_token(name: str, address: Address = DEFAULT_ADDRESS, state_dir: State
     """Close the token's connections, and end the work and the nodes that came with it."""
     from ebbtide.model.messages import RevokeToken
 
-    _ask(address, state_dir, None, RevokeToken, name)
+    ask(address, state_dir, None, RevokeToken, name)
     print(f"Revoked {name}.")
-
-
-def _ask(address: str, state_dir: Path | None, kind: Any, *question: Any) -> Any:
-    from ebbtide.client.session import Session
-
-    session = Session(address, tokens.find(state_dir), pickles=False)
-    return session.ask(kind, *question).result()
-
-
-def _pairs(texts: list[str] | None, option: str, convert: Any) -> dict[str, Any]:
-    try:
-        return {key: convert(value) for key, value in (text.split("=", 1) for text in texts or ())}
-    except ValueError:
-        raise typer.BadParameter(f"expected NAME=VALUE, not {texts}", param_hint=option) from None
 
 
 def _log_to_terminal() -> None:

@@ -49,6 +49,7 @@ class ClientMachine(Machine):
         environment: m.Environment,
         home: m.Route | None = None,
         worker: str | None = None,
+        cluster: str | None = None,
     ) -> None:
         """A client inside a task or actor has a home node, and is in one of its workers."""
         super().__init__()
@@ -58,6 +59,7 @@ class ClientMachine(Machine):
         self.routes: dict[str, Route] = {}
         self.demand = Demand(self.commands, home.node if home else None)
         self._environment = environment
+        self._cluster = cluster
         self._home, self._worker = home.node if home else "", worker
         self._dispatcher = Dispatcher(self.commands, self.ids)
         self._actor_calls = ActorCalls(self.commands, self.routes)
@@ -74,7 +76,7 @@ class ClientMachine(Machine):
         self._followed: set[str] = set()  # Groups.
         self._warned_at = NEVER
         if home is None:
-            self.send(HEAD, m.Hello(client_id, upload=environment.upload))
+            self.send(HEAD, m.Hello(client_id, upload=environment.upload, cluster=cluster))
         else:
             self._from_head(home, 0.0)
 
@@ -82,10 +84,17 @@ class ClientMachine(Machine):
         """Say everything, since this head may know nothing, or may have missed anything."""
         self.tether.reached(now)
         self.send(
-            HEAD, m.Hello(self.id, self.tether.epoch, list(self.routes), self._environment.upload)
+            HEAD,
+            m.Hello(
+                self.id,
+                self.tether.epoch,
+                list(self.routes),
+                self._environment.upload,
+                self._cluster,
+            ),
         )
         for question in self._questions.values():
-            if type(question) is m.DrainNode:
+            if isinstance(question, m.DrainNode | m.RemoveCluster):
                 question.again = question.id in self._asked
             self.send(HEAD, question)
         self._asked = set(self._questions)

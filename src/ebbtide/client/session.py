@@ -30,7 +30,7 @@ from ebbtide.client.shell import ClientShell
 from ebbtide.client.tasks import Task
 from ebbtide.client.values import Input, Values
 from ebbtide.model import messages as m
-from ebbtide.model.credentials import Token, user_of
+from ebbtide.model.credentials import Principal, Token, user_of
 from ebbtide.model.errors import AuthError, ClusterUnavailable, EbbtideError
 from ebbtide.model.habitat import Habitat
 from ebbtide.model.machine import HEAD, Exit
@@ -52,6 +52,7 @@ class Session:
         pickles: bool = True,
         habitat: Habitat | None = None,
         upload: str | None = None,
+        cluster: str | None = None,
     ) -> None:
         self.address = address
         self._upload = upload
@@ -60,8 +61,10 @@ class Session:
         self._max_payload = max_payload
         self._cwd, self._path = os.getcwdb(), list(sys.path)
         if habitat is None or habitat.terms is None:
-            name = f"{user_of(Token.parse(token).id)}@{os.urandom(6).hex()}"
-            self._machine = ClientMachine(name, self.environment())
+            token_id = Token.parse(token).id
+            job = Principal.of_derived(token_id, "task")  # Inside a job, that is the root.
+            name = (f"{job.scope}/" if job else f"{user_of(token_id)}@") + os.urandom(6).hex()
+            self._machine = ClientMachine(name, self.environment(), cluster=cluster)
         else:
             name = f"{habitat.root}/{os.urandom(6).hex()}"
             home = m.Route(habitat.node, habitat.node_address, habitat.seat.node_token)
@@ -177,6 +180,10 @@ class Session:
         future: Future[Any] = Future(self)
         self.post(partial(self._ask, question(next(self.ids), *fields), future, kind))
         return future
+
+    def upload(self, digest: str, archive: bytes) -> None:
+        if not self.ask(bool, m.HasUpload, digest).result():
+            self.ask(None, m.AddUpload, digest, archive).result()
 
     def why(self, future: Future[Any]) -> str:
         self._check_own()

@@ -9,6 +9,8 @@ from ebbtide.hardware import gpus
 from ebbtide.model import resources
 from ebbtide.model.resources import Amounts
 
+_KILL_COUNTERS = ("memory.events", "memory.oom_control")
+
 
 class Cgroups:
     """The limits of every cgroup that holds this process, under version 1 or 2."""
@@ -42,6 +44,12 @@ class Cgroups:
         return {
             f: int(text) for f, text in limits.items() if text.isdigit() and int(text) < physical
         }
+
+    def kills(self) -> int:
+        """How many processes the kernel has killed for memory in this process's own cgroup."""
+        files = (f / name for f in self._folders("memory") for name in _KILL_COUNTERS)
+        lines = (line.split() for file in files for line in _read(file).splitlines())
+        return next((int(line[1]) for line in lines if line[0] == "oom_kill"), 0)
 
     @staticmethod
     def memory_in_use(folder: Path) -> int:

@@ -6,6 +6,8 @@ restored, and becomes home only when that has worked, so a failed move changes n
 
 from collections import Counter
 
+from msgspec import structs
+
 from ebbtide.head.membership import PROBE_EVERY_S, Membership
 from ebbtide.head.owners import Owners
 from ebbtide.head.residents import Resident, Residents
@@ -14,7 +16,7 @@ from ebbtide.model.credentials import Principal
 from ebbtide.model.errors import NotFound, Refused
 from ebbtide.model.machine import NEVER
 from ebbtide.model.options import Traits
-from ebbtide.model.shape import Shape, root_of
+from ebbtide.model.shape import Shape
 from ebbtide.scheduling.ledger import Account, Lease
 from ebbtide.scheduling.scheduler import Scheduler
 
@@ -36,19 +38,28 @@ class Actor(Resident, kw_only=True):
     next: Lease | None = None
     packed: bool = False  # Its state is on the way to `next`.
     false_starts: int = 0
+    spared: int = 0  # Restarts after preemption, which do not count.
     obstacle: str | None = None  # Why it could not move.
     move_at: float = 0.0
     fence: str | None = None  # A lost node where its last incarnation may still be running.
+
+    @property
+    def may_restart(self) -> bool:
+        return self.incarnation - self.spared < self.traits.restarts
 
     @property
     def title(self) -> str:
         return f"actor {self.info.title}" + (f" {self.traits.name!r}" if self.traits.name else "")
 
 
+def _name(principal: Principal, name: str | None) -> tuple[str, str | None, str]:
+    return principal.cluster, name, principal.user
+
+
 class Actors(Residents[Actor]):
     def __init__(self, scheduler: Scheduler, membership: Membership, owners: Owners) -> None:
         super().__init__(scheduler, membership, owners)
-        self._names: dict[tuple[str, str | None], Actor] = {}  # By user and name.
+        self._names: dict[tuple[str, str | None, str], Actor] = {}
         self._fenced: dict[str, Actor] = {}
         self.fixed: Counter[str] = Counter()  # Actors that cannot move, by node.
         self.moving: set[str] = set()
@@ -62,39 +73,42 @@ class Actors(Residents[Actor]):
 
     # Clients
 
-    def create(self, creator: str, order: m.CreateActor, fit_timeout_s: float, now: float) -> None:
-        traits, principal = order.traits, self.owners[creator].principal
+    def create(self, creator: str, principal: Principal, order: m.CreateActor, now: float) -> None:
+        traits = order.traits
         if not self.is_new(order.actor.id, creator):
             return
-        if (principal.user, traits.name) in self._names:
+        if _name(principal, traits.name) in self._names:
             raise Refused(f"an actor named {traits.name!r} already exists")
         actor = Actor(
             id=order.actor.id,
-            root=order.actor.id if traits.detached else root_of(creator),
+            root=self.root_for(creator, order.actor.id, traits.detached),
             principal=principal,
-            fit_timeout_s=fit_timeout_s,
+            fit_timeout_s=self.patience(order.fit_timeout_s),
             info=order.actor,
-            shape=order.shape,
+            shape=structs.replace(order.shape, cluster=principal.cluster),
             traits=traits,
             lineage=order.lineage,
             recipe=order.recipe,
             upload=order.recipe.environment.upload,
         )
         self.add(actor)
-        self.follow(actor, creator)
+        if creator in self.owners:  # A job has no client.
+            self.follow(actor, creator)
         self._seek(actor, now)
 
     def add(self, actor: Actor) -> None:
         super().add(actor)
         if actor.traits.name is not None:
-            self._names[actor.principal.user, actor.traits.name] = actor
+            self._names[_name(actor.principal, actor.traits.name)] = actor
 
     def named(self, name: str, principal: Principal) -> Actor:
-        """Each user has names of their own. An admin also finds another's, if it is unique."""
-        if (principal.user, name) in self._names:
-            return self._names[principal.user, name]
+        """Each user has their own names in each virtual cluster. An admin also finds others'."""
+        if (wanted := _name(principal, name)) in self._names:
+            return self._names[wanted]
         others = [
-            a for key, a in self._names.items() if key[1] == name and principal.role == "admin"
+            a
+            for key, a in self._names.items()
+            if key[:2] == wanted[:2] and principal.role == "admin"
         ]
         if len(others) != 1:
             raise NotFound(f"there is no actor named {name!r}")
@@ -178,7 +192,7 @@ class Actors(Residents[Actor]):
             self._let_go(actor, actor.home, "it has moved", moved=True)
         actor.home, actor.next, actor.packed = actor.next, None, False
         actor.false_starts, actor.obstacle, actor.move_at = 0, None, 0.0
-        if actor.incarnation >= actor.traits.restarts:
+        if not actor.may_restart and not (actor.shape.preemptible and actor.traits.restarts):
             actor.recipe = None
         self.announce(actor)
 
@@ -200,7 +214,8 @@ class Actors(Residents[Actor]):
             return None
         group = actor.shape.group
         homeless = group is not None and group not in self.scheduler.offers.groups
-        if final or homeless or actor.incarnation >= actor.traits.restarts:
+        actor.spared += why == m.PREEMPTED and actor.traits.restarts > 0
+        if final or homeless or not actor.may_restart:
             return self.finish(actor, why, now)
         self.withdraw(actor, now)
         self._vacate(actor, why)
@@ -242,7 +257,7 @@ class Actors(Residents[Actor]):
     def dismantle(self, actor: Actor, reason: str) -> None:
         self._vacate(actor, reason)
         self._fenced.pop(actor.id, None)
-        self._names.pop((actor.principal.user, actor.traits.name), None)
+        self._names.pop(_name(actor.principal, actor.traits.name), None)
 
     def resynchronise(self, node: str, holdings: m.Holdings, now: float) -> None:
         """Orders to this node, and its replies, may have been lost."""

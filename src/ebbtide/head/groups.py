@@ -8,14 +8,13 @@ from msgspec import field, structs
 
 from ebbtide.head.actors import Actors
 from ebbtide.head.residents import Resident, Residents
+from ebbtide.head.scaler import Scaler
 from ebbtide.model import messages as m
 from ebbtide.model import resources
 from ebbtide.model.errors import Refused
 from ebbtide.model.machine import NEVER
 from ebbtide.model.resources import GPU, PROCESSES, UNIT, Amounts, Needs
-from ebbtide.model.shape import Shape, Strategy, root_of
-from ebbtide.scaling import autoscaler
-from ebbtide.scaling.fleet import Fleet
+from ebbtide.model.shape import Shape, Strategy
 from ebbtide.scheduling import deadlock, gangs
 from ebbtide.scheduling.gangs import Gang
 from ebbtide.scheduling.ledger import Account, Lease
@@ -51,10 +50,10 @@ class Group(Resident, kw_only=True):
 
 
 class Groups(Residents[Group]):
-    def __init__(self, actors: Actors, fleet: Fleet) -> None:
+    def __init__(self, actors: Actors, scaler: Scaler) -> None:
         super().__init__(actors.scheduler, actors.membership, actors.owners)
         self._actors = actors
-        self._fleet = fleet
+        self._scaler = scaler
         self._unsettled: dict[str, Group] = {}  # Those to look at in each pass.
         self._broken: dict[str, Group] = {}
         self._leaving: dict[int, Lease] = {}  # Bundles that end when they are empty.
@@ -74,13 +73,13 @@ class Groups(Residents[Group]):
 
     # Clients
 
-    def create(self, creator: str, order: m.CreateGroup, fit_timeout_s: float, now: float) -> None:
+    def create(self, creator: str, order: m.CreateGroup, now: float) -> None:
         if self.is_new(order.group, creator):
             group = Group(
                 id=order.group,
-                root=order.group if order.detached else root_of(creator),
+                root=self.root_for(creator, order.group, order.detached),
                 principal=self.owners[creator].principal,
-                fit_timeout_s=fit_timeout_s,
+                fit_timeout_s=self.patience(order.fit_timeout_s),
                 serial=self._count,
                 strategy=order.strategy,
                 shapes=order.bundles,
@@ -342,7 +341,7 @@ class Groups(Residents[Group]):
         broken = sorted(self._broken.values(), key=lambda group: group.serial)
         for age, group in enumerate(broken[:-1]):
             request, younger = group.request, broken[age + 1 :]
-            if request is None or autoscaler.may_supply(self._fleet, request):
+            if request is None or self._scaler.may_supply(request):
                 continue
             held = {*self._actors.by_lease, *self.by_lease}
             others = held - {lease.id for other in younger for lease in other.bundles.values()}

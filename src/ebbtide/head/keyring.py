@@ -2,10 +2,12 @@
 
 from ebbtide.head import records
 from ebbtide.model import status
-from ebbtide.model.credentials import Principal, Role, Token, check_user_name, user_of
+from ebbtide.model.credentials import Principal, Token, check_user_name, user_of
 from ebbtide.model.errors import NotFound, Refused
+from ebbtide.model.messages import CreateToken
 
 MAX_TOKENS = 100_000  # Revoked ones included.
+MAX_WEIGHT = 1000
 
 
 class Keyring:
@@ -22,7 +24,10 @@ class Keyring:
         if principal is not None:
             verifier = Token.derive(self._secret, token_id).verifier
         elif named := self.tokens.get(token_id):
-            verifier, principal = named.verifier, Principal(token_id, named.role)
+            verifier, principal = (
+                named.verifier,
+                Principal(token_id, named.role, None, named.cluster),
+            )
         else:
             return None
         return (verifier, principal) if self.honours(principal) else None
@@ -43,8 +48,16 @@ class Keyring:
     def pass_to(self, node: str, pin: str, principal: Principal, root: str) -> str:
         return str(Token.derive(self.node_key(node), principal.derived_id("pass", root), pin))
 
-    def add(self, token_id: str, role: Role, verifier: bytes) -> None:
-        name, new = user_of(token_id), records.Token(role, verifier)
+    def weight(self, principal: Principal) -> float:
+        return self.tokens[principal.token].weight if principal.token in self.tokens else 1.0
+
+    def add(self, order: CreateToken) -> None:
+        token_id, name = order.token, user_of(order.token)
+        new = records.Token(order.role, order.verifier, False, order.cluster, order.weight)
+        if order.cluster and order.role not in ("user", "read-only"):
+            raise Refused(f"a token of the role {order.role} cannot be confined")
+        if not 1 / MAX_WEIGHT <= order.weight <= MAX_WEIGHT:
+            raise Refused(f"a weight is from {1 / MAX_WEIGHT} to {MAX_WEIGHT}, not {order.weight}")
         if self.tokens.get(token_id) == new:
             return  # Asked again after a reconnection.
         try:
@@ -71,7 +84,7 @@ class Keyring:
 
     def listing(self) -> list[status.Token]:
         live = ((token_id, token) for token_id, token in self.tokens.items() if not token.revoked)
-        return [status.Token(user_of(token_id), token.role, token_id) for token_id, token in live]
+        return [status.Token(user_of(n), t.role, n, t.cluster or None, t.weight) for n, t in live]
 
     def _live(self, name: str) -> str | None:
         return next((token.id for token in self.listing() if token.name == name), None)

@@ -3,16 +3,22 @@
 import itertools
 from typing import Any
 
+from msgspec import structs
+
 from ebbtide.head import records
 from ebbtide.head.actors import Actors
-from ebbtide.head.desk import QUERIES, Desk
+from ebbtide.head.clusters import Clusters
+from ebbtide.head.desk import Desk, Parts
 from ebbtide.head.groups import Groups
+from ebbtide.head.jobs import Jobs
 from ebbtide.head.keyring import Keyring
 from ebbtide.head.membership import Departure, Membership, Session
 from ebbtide.head.notices import Notices
 from ebbtide.head.owners import Owner, Owners
 from ebbtide.head.recovery import Recovery
+from ebbtide.head.reports import Reports
 from ebbtide.head.residents import Residents
+from ebbtide.head.scaler import Scaler
 from ebbtide.head.settings import HeadSettings
 from ebbtide.head.suppliers import Supplier, Suppliers
 from ebbtide.head.uploads import Uploads
@@ -22,6 +28,7 @@ from ebbtide.model.credentials import Principal
 from ebbtide.model.machine import NEVER, Close, Machine, Peer, ProtocolError
 from ebbtide.model.nodes import NodeState
 from ebbtide.model.shape import root_of
+from ebbtide.model.virtual import title
 from ebbtide.scaling.fleet import Fleet
 from ebbtide.scaling.outlook import Holds
 from ebbtide.scaling.policy import Policy
@@ -30,6 +37,7 @@ from ebbtide.scheduling.scheduler import Scheduler
 # A client that is stuck stops restating its demand, which is then set aside so that it holds up
 # nobody. Its running calls go on.
 DEMAND_EXPIRES_S = 4 * m.DEMAND_BEAT_S
+_REVOKED = "its owner's token was revoked"
 _LEASE_BITS = 40  # Each epoch has its own range of lease ids.
 
 
@@ -46,7 +54,9 @@ class HeadMachine(Machine):
         super().__init__()
         cluster = state.cluster[""]
         self._settings = settings
-        self.scheduler = Scheduler(itertools.count((epoch << _LEASE_BITS) + 1))
+        self.scheduler = Scheduler(
+            itertools.count((epoch << _LEASE_BITS) + 1), settings.preemption_notice
+        )
         self.fleet = Fleet(cluster.id, policy or Policy(), now)
         self.keyring = Keyring(cluster.secret, pin, state.token)
         self.uploads = Uploads(state.upload)
@@ -55,18 +65,21 @@ class HeadMachine(Machine):
         self.suppliers = Suppliers(
             self.fleet, self.scheduler, self.membership, settings, self.commands
         )
-        self.owners = Owners(self.fleet, self.keyring, self.commands)
+        self.owners = Owners(self.fleet, self.scheduler.ledger, self.keyring, self.commands)
+        self.scaler = scaler = Scaler(self.fleet, self.scheduler, self.membership)
         self.actors = Actors(self.scheduler, self.membership, self.owners)
-        self.groups = Groups(self.actors, self.fleet)
-        parts = self.fleet, self.actors, self.groups, self.keyring, self.uploads
-        self.desk = Desk(settings, *parts, self._revoke)
-        self._recovery = Recovery(cluster, *parts)
+        self.groups = Groups(self.actors, scaler)
+        self.clusters = Clusters(self.fleet, self.actors, self.groups, scaler)
+        self.jobs = Jobs(self.fleet, self.actors, self.clusters, scaler)
+        core = self.fleet, self.actors, self.groups, self.clusters, self.jobs
+        parts = Parts(*core, self.keyring, self.uploads)
+        self.desk = Desk(parts, Reports(*core, scaler), self._revoke)
+        self._recovery = Recovery(cluster, parts)
         self._residents: tuple[Residents[Any], ...] = (self.actors, self.groups)
         self._principals: dict[Peer, Principal] = {}
         self._peers: dict[Peer, Owner | Session | Supplier] = {}
         self._demand_expires: dict[str, float] = {}  # Soonest first.
-        self._queries: list[tuple[Owner, m.Question]] = []
-        self._notices = Notices(self.fleet, self.actors, self.desk)
+        self._notices = Notices(self.fleet, self.actors, scaler, self.desk)
         self._recovery.restore(state, settings, now)
 
     # Connections
@@ -163,7 +176,9 @@ class HeadMachine(Machine):
                 elif isinstance(owner, Supplier):
                     self.suppliers.lost(owner)
         for residents in self._residents:
-            residents.token_revoked(token, now)
+            residents.end_where(lambda r: r.principal.token == token, _REVOKED, now)
+        for name in [n for n, job in self.jobs.unfinished.items() if job.principal.token == token]:
+            self.jobs.abort(name, _REVOKED, now)
         for session in list(self.membership.sessions.values()):
             if session.member.token == token:
                 self.membership.give_up(session, "its token has been revoked", now)
@@ -229,6 +244,10 @@ class HeadMachine(Machine):
         name, root = hello.client, root_of(hello.client)
         if principal.role in ("node", "manager") or not _may_act_as(principal, root):
             return self._turn_away(peer, f"a {principal.role} token cannot be used as this client")
+        if hello.cluster not in (None, principal.cluster):
+            if principal.cluster or principal.scope:
+                return self._turn_away(peer, f"its token is confined to {title(principal.cluster)}")
+            principal = principal._replace(cluster=hello.cluster or "")
         if old := self.owners.get(name):  # It has given up on a connection that still looks open.
             self.commands.append(Close(old.peer))
             self.disconnected(old.peer, now)
@@ -252,10 +271,8 @@ class HeadMachine(Machine):
             self.send(owner.peer, message)
         elif isinstance(message, m.Watch):
             self.desk.kind_of(message.resident).watch(message.resident, owner.id)
-        elif isinstance(message, QUERIES):
-            self._queries.append((owner, message))
         elif isinstance(message, m.Question):
-            self.desk.answer(owner, message, now)
+            self.desk.hear(owner, message, now)
         elif isinstance(message, m.Bye):
             self.commands.append(Close(owner.peer))
             del self._peers[owner.peer], self._principals[owner.peer]
@@ -266,10 +283,12 @@ class HeadMachine(Machine):
     def _consider_demand(self, owner: Owner, wants: list[m.Want], now: float) -> None:
         refusals = {}
         for want in wants:
+            if want.shape.cluster != owner.principal.cluster:
+                want.shape = structs.replace(want.shape, cluster=owner.principal.cluster)
             if owner.principal.role == "read-only":
                 refusals[want.shape_id] = f"the token {owner.principal.user!r} is read-only"
-            elif self.groups.belongs_to_another(want.shape.group or "", owner.principal):
-                refusals[want.shape_id] = f"{want.shape.group} belongs to another user"
+            elif refusal := self.desk.group_refusal(want.shape.group, owner):
+                refusals[want.shape_id] = refusal
         if refusals:
             self.send(owner.peer, m.Forbidden(refusals))
         self._set_demand(owner.id, [want for want in wants if want.shape_id not in refusals], now)
@@ -301,7 +320,7 @@ class HeadMachine(Machine):
             self._owner_left(owner, 0.0, now)
         for residents in self._residents:
             residents.root_gone(root, now)
-        self._tell_nodes(self.owners.roots.pop(root).nodes, m.OwnerGone(root))
+        self._tell_nodes(self.owners.remove_root(root).nodes, m.OwnerGone(root))
 
     def _tell_nodes(self, nodes: set[str], message: m.Message) -> None:
         for node in sorted(nodes & self.membership.sessions.keys()):
@@ -332,6 +351,7 @@ class HeadMachine(Machine):
         self._settle_vacated(now)
         while self._demand_expires and self._next_expiry() <= now:
             self._set_demand(next(iter(self._demand_expires)), [], now)
+        self.jobs.decide(now)
         away_until = self._expire_owners(now)
         self.groups.decide(now)
         self.actors.decide(now)
@@ -341,14 +361,12 @@ class HeadMachine(Machine):
         self._notices.pass_on_verdicts(now)
         expiries = [residents.expire(now) for residents in self._residents]
         holds = Holds(self.actors.fixed, self.actors.moving, self.groups.may_move)
-        self.membership.scale(holds, now)
+        self.scaler.decide(holds, now)
         self.suppliers.order(self.keyring.for_node)
         for departure in self.membership.take_departures(now):
             self._announce(departure)
         self._notices.report_launches()
-        queries, self._queries = self._queries, []
-        for owner, query in queries:
-            self.desk.answer(owner, query, now)
+        self.desk.after_pass(now)
         self._settle_vacated(now)
         if self._settings.durable and (changes := self._recovery.changes(now)):
             self.commands.insert(0, records.Commit(changes))
@@ -357,7 +375,7 @@ class HeadMachine(Machine):
             away_until,
             *expiries,
             *(residents.wake_at for residents in self._residents),
-            self.scheduler.wake_at,
+            *(part.wake_at for part in (self.scheduler, self.scaler, self.jobs, self.desk)),
             self.membership.wake_at,
             self._next_expiry() if self._demand_expires else NEVER,
         )

@@ -14,9 +14,8 @@ from ebbtide.model.credentials import Principal
 from ebbtide.model.machine import NEVER, Close, Command, Peer, Send
 from ebbtide.model.nodes import NodeInfo, NodeState, notice_s
 from ebbtide.model.status import DrainReport
-from ebbtide.scaling import autoscaler
+from ebbtide.model.virtual import title
 from ebbtide.scaling.fleet import Fleet, Member, Pool, Purpose
-from ebbtide.scaling.outlook import Holds, Plan
 from ebbtide.scheduling.ledger import Account, Lease
 from ebbtide.scheduling.scheduler import Grant, Scheduler
 
@@ -61,9 +60,9 @@ class Membership:
     ) -> None:
         self._fleet = fleet
         self._scheduler = scheduler
-        self._settings = settings
+        self.settings = settings
         self._commands = commands
-        self._recalls: dict[str, set[int]] = {}
+        self._recalls: dict[str, m.Recall] = {}
         self._departures: dict[str, Departure] = {}
         self._swept_at = self._sweep_at = NEVER
         self._detached: dict[str, None] = {}
@@ -77,7 +76,6 @@ class Membership:
         self.unfenced: dict[str, tuple[float, str | None]] = {}
         self.resumed: list[str] = []
         self.failed_launches: list[Pool] = []
-        self.wake_at = NEVER
 
     @property
     def recovering(self) -> bool:
@@ -121,7 +119,7 @@ class Membership:
         reason = f"booted in {now - member.since:.2f} s" if member.pool else member.reason
         member.info, member.needed_at = structs.replace(info, id=member.id), now
         self._fleet.move(member, NodeState.READY, reason, now)
-        if self._settings.durable:
+        if self.settings.durable:
             self._commands.append(Probe(member.id, info.address))
         return self._timed(self._seat(member, member.info, peer, now), join.time_left_s, now)
 
@@ -133,7 +131,7 @@ class Membership:
 
     def _mind_time_limit(self, session: Session, now: float) -> None:
         member, ledger = session.member, self._scheduler.ledger
-        left = max(0.0, session.expires_at - now - 2 * self._settings.heartbeat_s)
+        left = max(0.0, session.expires_at - now - 2 * self.settings.heartbeat_s)
         self._scheduler.set_time_left(member.id, left)
         requests = (
             self._scheduler.requests.get(n.request) for n in ledger.on_node[member.id].values()
@@ -147,13 +145,15 @@ class Membership:
     def attribute(self, session: Session) -> None:
         """A node that no manager was in charge of belongs to the one that it names."""
         member, pool = session.member, self._fleet.pools.get(session.manager or "")
-        if member.pool is None and pool and member.id.rsplit("-", 2)[0] == pool.type.name:
+        if member.pool is None and pool and member.type == pool.type.name:
             member.pool, pool.members[member.id], pool.changed = pool, member, True
             self._scheduler.ledger.accounts[member.id].pool = pool.type.name
             self._fleet.changed.add(member.id)
 
     def _seat(self, member: Member, info: NodeInfo, peer: Peer | None, now: float) -> Session:
         account = Account.empty(member.id, info.total, info.labels)
+        account.type, account.cluster = member.type, member.cluster
+        account.on_loan = member.lender is not None and member.state is NodeState.READY
         if pool := member.pool:
             account.pool, account.rank = pool.type.name, self._fleet.policy.rank(pool.type)
         self._scheduler.add_node(account)
@@ -167,7 +167,7 @@ class Membership:
             self._unheard.add(member.id)
             if member.state is NodeState.DRAINING:
                 self._scheduler.close_node(member.id, resumable=not member.leaving)
-                if member.purpose is not Purpose.RESUME:
+                if not member.returning:
                     self.draining[member.id] = None
 
     def _detach(self, session: Session) -> None:
@@ -178,10 +178,13 @@ class Membership:
         self._scheduler.set_reachable(session.member.id, False)
 
     def repeat_drain(self, member: Member, now: float) -> None:
-        if member.state is not NodeState.DRAINING:
+        if member.state is NodeState.READY and member.heading != member.cluster:
+            self.move(member, member.heading, "it was launched for that cluster", now)
+        elif member.state is not NodeState.DRAINING:
             return
-        if member.purpose is Purpose.RESUME:
-            self.tell(member.id, m.Serve(member.term))
+        elif member.purpose is Purpose.SERVE:
+            details = member.lender is not None, member.deadline_s(now), member.reason
+            self.tell(member.id, m.Serve(member.term, member.heading, *details))
         else:
             self.tell(member.id, m.Drain(member.term, member.deadline_s(now), member.leaving))
 
@@ -195,10 +198,6 @@ class Membership:
         current = beat.term == member.term
         if beat.leaving and not member.leaving:
             self._close(member, "the node was told to leave", Purpose.DOOMED, now)
-        elif current and member.purpose is Purpose.RESUME:
-            member.purpose, member.needed_at, session.moved = Purpose.STOP, now, 0
-            self._fleet.move(member, NodeState.READY, member.reason, now)
-            self._scheduler.open_node(member.id)
         if beat.leases is not None:
             held = set(beat.leases)
             ours = self._scheduler.ledger.on_node[member.id]
@@ -209,10 +208,29 @@ class Membership:
         if beat.loans != session.loans:
             session.loans = beat.loans
             self._scheduler.set_loans(member.id, beat.loans)
+        if current and member.purpose is Purpose.SERVE:
+            self._serving(session, now)
+        elif beat.term > member.term or (
+            member.state is NodeState.READY and beat.cluster != member.cluster
+        ):
+            # The store was restored from a backup, say. What the head has on record stands.
+            member.term = max(member.term, beat.term)
+            self.move(member, member.heading, "it was in the wrong cluster", now, member.lender)
         if beat.clock:
             self.tell(member.id, m.Heard(beat.clock))
+            if not current or not beat.drain:  # It may have missed an order.
+                self.repeat_drain(member, now)
         if beat.empty and (current or beat.leaving):
             self._depart(member, "it was drained", now, planned=True)
+
+    def _serving(self, session: Session, now: float) -> None:
+        member = session.member
+        member.purpose, member.cluster, member.deadline_at = Purpose.STOP, member.heading, None
+        member.needed_at, session.moved = now, 0
+        self.draining.pop(member.id, None)
+        lent = f", on loan from {member.lender}" * (member.lender is not None)
+        self._fleet.move(member, NodeState.READY, f"it serves {title(member.cluster)}{lent}", now)
+        self._scheduler.open_node(member.id, member.cluster, member.lender is not None)
 
     def drain(
         self,
@@ -231,19 +249,35 @@ class Membership:
                 self._fleet.changed.add(member.id)
             self.repeat_drain(member, now)
 
-    def resume(self, member: Member, reason: str, now: float) -> None:
-        """Call a drain off. The node takes leases again once it has confirmed that."""
-        if member.purpose is not Purpose.RESUME:
-            member.purpose, member.term, member.deadline_at = Purpose.RESUME, member.term + 1, None
-            member.reason, member.since = reason, now
-            self._fleet.changed.add(member.id)
+    def move(
+        self,
+        member: Member,
+        heading: str,
+        reason: str,
+        now: float,
+        lender: str | None = None,
+        deadline_s: float | None = None,
+    ) -> None:
+        """Have it serve that virtual cluster: after a drain if it is another, and else at once."""
+        member.heading, member.lender, member.needed_at = heading, lender, now
+        self._fleet.changed.add(member.id)
+        if member.leaving and deadline_s is not None:
+            self.drain(member, deadline_s, reason, now)
+        if member.leaving or member.state is NodeState.BOOTING:
+            return
+        self._close(member, reason, Purpose.SERVE, now)
+        member.term += 1
+        if member.returning:
+            member.deadline_at = None
             del self.draining[member.id]
             self.resumed.append(member.id)
-            self.repeat_drain(member, now)
+        elif deadline_s is not None:
+            member.deadline_at = min(member.deadline_at or NEVER, now + deadline_s)
+        self.repeat_drain(member, now)
 
     def lost(self, session: Session, now: float) -> None:
         """Its connection broke. If it can come back, it is given up only once it is found dead."""
-        if self._settings.durable:
+        if self.settings.durable:
             self._detach(session)
             self._probe_at = now
         else:
@@ -329,7 +363,7 @@ class Membership:
             self.draining.pop(member.id, None)
             if not planned:
                 self.unfenced[member.id] = (
-                    now + self._settings.orphan_timeout,
+                    now + self.settings.orphan_timeout,
                     _known_address(member),
                 )
         elif not planned and member.pool is not None:
@@ -370,15 +404,19 @@ class Membership:
                 proposals.setdefault(lease.node, []).append(proposal)
         for node, batch in proposals.items():
             self.tell(node, m.Propose(batch))
-        recalls = self._scheduler.recalls
+        tenure = self._scheduler.tenure
+        recalls = {
+            node: m.Recall(sorted(leases), sorted(leases & tenure.preempted), tenure.notice_s)
+            for node, leases in self._scheduler.recalls.items()
+        }
         for node in sorted(self._recalls.keys() | recalls.keys()):
             if node in self.sessions and recalls.get(node) != self._recalls.get(node):
-                self.tell(node, m.Recall(sorted(recalls.get(node, ()))))
-        self._recalls = dict(recalls)
+                self.tell(node, recalls.get(node) or m.Recall([]))
+        self._recalls = recalls
 
     def sweep(self, now: float) -> None:
         """Give up on nodes that are silent, and on launches that are stuck."""
-        interval, timeout = self._settings.heartbeat_s, self._settings.heartbeat_timeout
+        interval, timeout = self.settings.heartbeat_s, self.settings.heartbeat_timeout
         if self._swept_at <= now < self._sweep_at:
             return
         # If the head itself was paused, the silence may be its own.
@@ -402,19 +440,10 @@ class Membership:
                     reason += f": {member.delay}" * bool(member.delay)
                     self._depart(member, reason, now, planned=False)
 
-    def scale(self, holds: Holds, now: float) -> None:
-        plan = (
-            Plan() if self.recovering else autoscaler.plan(self._fleet, self._scheduler, holds, now)
-        )
-        for pool, reason in plan.launch:
-            self._fleet.add(pool.type.name, pool, reason, now)
-        for member, reason, purpose in plan.remove:
-            self.drain(member, None, reason, now, purpose)
-        for member, reason in plan.resume.items():
-            self.resume(member, reason, now)
-        self.wake_at = min(
-            now if plan.launch or plan.remove or self.resumed else plan.wake_at,
-            self._sweep_at,
+    @property
+    def wake_at(self) -> float:
+        return min(
+            0.0 if self.resumed else self._sweep_at,
             self._probe_at if self._detached else NEVER,
             *(departure.announce_at for departure in self._departures.values()),
         )

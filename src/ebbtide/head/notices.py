@@ -2,9 +2,9 @@
 
 from ebbtide.head.actors import Actors
 from ebbtide.head.desk import Desk
+from ebbtide.head.scaler import Scaler
 from ebbtide.model import messages as m
 from ebbtide.model.nodes import NodeState
-from ebbtide.scaling import autoscaler
 from ebbtide.scaling.fleet import Fleet
 from ebbtide.scheduling import deadlock
 from ebbtide.scheduling.request import Request
@@ -16,7 +16,8 @@ CONTENTION_EVERY_S = 0.25
 
 
 class Notices:
-    def __init__(self, fleet: Fleet, actors: Actors, desk: Desk) -> None:
+    def __init__(self, fleet: Fleet, actors: Actors, scaler: Scaler, desk: Desk) -> None:
+        self._scaler = scaler
         self._fleet = fleet
         self._desk = desk
         self._scheduler = actors.scheduler
@@ -47,7 +48,7 @@ class Notices:
             if (
                 served
                 or now < request.unserved_since + STUCK_AFTER_S
-                or autoscaler.may_supply(self._fleet, request)
+                or self._scaler.may_supply(request)
             ):
                 request.warning = None
             elif deadlock.blocked_by_ancestors(self._scheduler, request):

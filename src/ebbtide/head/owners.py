@@ -8,6 +8,7 @@ from ebbtide.model.credentials import Principal
 from ebbtide.model.machine import Command, Peer, Send
 from ebbtide.model.shape import root_of
 from ebbtide.scaling.fleet import Fleet
+from ebbtide.scheduling.ledger import Ledger
 
 
 class Owner(Struct, eq=False):
@@ -27,8 +28,11 @@ class Root(Struct, eq=False):
 
 
 class Owners(dict[str, Owner]):
-    def __init__(self, fleet: Fleet, keyring: Keyring, commands: list[Command]) -> None:
+    def __init__(
+        self, fleet: Fleet, ledger: Ledger, keyring: Keyring, commands: list[Command]
+    ) -> None:
         self._fleet = fleet
+        self._ledger = ledger
         self._keyring = keyring
         self._commands = commands
         self.roots: dict[str, Root] = {}
@@ -38,6 +42,12 @@ class Owners(dict[str, Owner]):
     def add_root(self, root: str, principal: Principal) -> None:
         if root not in self.roots:
             self.roots[root] = Root(principal, self._keyring.for_tasks(principal, root))
+            weight = self._keyring.weight(principal)
+            self._ledger.enrol(root, principal.user, principal.cluster, weight)
+
+    def remove_root(self, root: str) -> Root:
+        self._ledger.disenrol(root)
+        return self.roots.pop(root)
 
     def tell(self, owner: str, message: m.Message) -> None:
         if owner in self:

@@ -7,12 +7,14 @@ from typing import get_args
 
 from msgspec import Struct
 
-from ebbtide.model.credentials import Role
+from ebbtide.model.credentials import Principal, Role
 from ebbtide.model.machine import Command
-from ebbtide.model.messages import ActorInfo, Recipe
+from ebbtide.model.messages import ActorInfo, CreateActor, Recipe
 from ebbtide.model.nodes import NodeInfo, NodeState, NodeType
 from ebbtide.model.options import Traits
 from ebbtide.model.shape import Shape, Strategy
+from ebbtide.model.status import JobState
+from ebbtide.model.virtual import DEFAULT, VirtualCluster
 from ebbtide.scaling.fleet import Purpose
 from ebbtide.scheduling.ledger import Lease
 
@@ -34,12 +36,17 @@ class Node(Struct):
     probed: bool
     purpose: Purpose = Purpose.STOP
     term: int = 0
+    cluster: str = DEFAULT
+    heading: str = DEFAULT
+    lender: str | None = None
 
 
 class Token(Struct):
     role: Role
     verifier: bytes
     revoked: bool = False
+    cluster: str = DEFAULT  # It is confined to any other.
+    weight: float = 1.0
 
 
 class Resident(Struct):
@@ -60,6 +67,7 @@ class Actor(Resident):
     started: bool
     packed: bool
     fence: tuple[str, str | None] | None  # A lost node where it may be running, and its address.
+    spared: int = 0
 
 
 class Group(Resident):
@@ -69,6 +77,18 @@ class Group(Resident):
     target: list[Shape] | None
     bundles: dict[int, Lease]
     leaving: list[Lease]
+
+
+class Job(Struct):
+    serial: int
+    principal: Principal
+    command: list[str]
+    nodes: dict[str, int]
+    submitted_at: float
+    runner: CreateActor | None  # Until that has been made.
+    state: JobState = JobState.WAITING
+    reason: str = ""
+    exit_code: int | None = None
 
 
 class State(Struct):
@@ -81,6 +101,10 @@ class State(Struct):
     recipe: dict[str, Recipe] = {}
     group: dict[str, Group] = {}
     upload: dict[str, bytes] = {}
+    type: dict[str, NodeType] = {}  # Those whose managers may be away when a head starts.
+    virtual: dict[str, VirtualCluster] = {}
+    job: dict[str, Job] = {}
+    log: dict[str, bytes] = {}  # By JOB OFFSET.
 
 
 KINDS = {kind: get_args(table)[1] for kind, table in State.__annotations__.items()}

@@ -5,15 +5,15 @@ so one path serves both: each node rejoins, says all that it holds, and is belie
 """
 
 from ebbtide.head import records
-from ebbtide.head.actors import Actor, Actors
-from ebbtide.head.groups import Group, Groups
-from ebbtide.head.keyring import Keyring
+from ebbtide.head.actors import Actor
+from ebbtide.head.desk import Parts
+from ebbtide.head.groups import Group
 from ebbtide.head.membership import Session
 from ebbtide.head.settings import HeadSettings
-from ebbtide.head.uploads import Uploads
 from ebbtide.model import messages as m
 from ebbtide.model.credentials import Principal, Role
-from ebbtide.scaling.fleet import Fleet, Member, Pool
+from ebbtide.model.nodes import NodeType
+from ebbtide.scaling.fleet import Member, Pool
 from ebbtide.scheduling.ledger import Lease
 
 # Clients must first notice that the head has changed, so they get longer than after a broken link.
@@ -21,23 +21,17 @@ RETURN_AFTER_RESTART = 3
 
 
 class Recovery:
-    def __init__(
-        self,
-        cluster: records.Cluster,
-        fleet: Fleet,
-        actors: Actors,
-        groups: Groups,
-        keyring: Keyring,
-        uploads: Uploads,
-    ) -> None:
+    def __init__(self, cluster: records.Cluster, parts: Parts) -> None:
         self._cluster = cluster
-        self._fleet = fleet
-        self._actors = actors
-        self._groups = groups
-        self._keyring = keyring
-        self._uploads = uploads
-        self._scheduler = actors.scheduler
-        self._membership = actors.membership
+        self._fleet = parts.fleet
+        self._actors = parts.actors
+        self._groups = parts.groups
+        self._clusters = parts.clusters
+        self._jobs = parts.jobs
+        self._keyring = parts.keyring
+        self._uploads = parts.uploads
+        self._scheduler = parts.actors.scheduler
+        self._membership = parts.actors.membership
         self._with_recipe: set[str] = set()
 
     # Saving
@@ -62,11 +56,22 @@ class Recovery:
             changes.append(("group", name, group and self._group_record(group)))
         changes += (("token", n, self._keyring.tokens[n]) for n in self._keyring.changed)
         changes += (("upload", n, self._uploads.archives.get(n)) for n in self._uploads.changed)
+        for name in sorted(self._fleet.changed_types):
+            pool = self._fleet.pools.get(name)
+            changes.append(("type", name, pool.type if pool and pool.type.standalone else None))
+        clusters, jobs = self._fleet.clusters, self._jobs
+        changes += (("virtual", n, clusters.get(n)) for n in sorted(self._fleet.changed_clusters))
+        changes += (("job", name, jobs.all.get(name)) for name in sorted(jobs.changed))
+        for job, offset in sorted(jobs.logs.changed):
+            changes.append(("log", f"{job} {offset}", jobs.logs.pages.get(job, {}).get(offset)))
         return changes
 
     def mark_saved(self) -> None:
-        for part in (self._fleet, self._actors, self._groups, self._keyring, self._uploads):
+        parts = self._fleet, self._actors, self._groups, self._keyring, self._uploads, self._jobs
+        for part in (*parts, self._jobs.logs):
             part.changed.clear()
+        self._fleet.changed_types.clear()
+        self._fleet.changed_clusters.clear()
 
     def _actor_record(self, actor: Actor) -> records.Actor:
         lost = self._membership.unfenced.get(actor.fence or "")
@@ -82,6 +87,7 @@ class Recovery:
             started=actor.home is not None,
             packed=actor.packed and actor.home is None,
             fence=(actor.fence, lost[1]) if actor.fence and lost else None,
+            spared=actor.spared,
         )
 
     def _group_record(self, group: Group) -> records.Group:
@@ -100,6 +106,14 @@ class Recovery:
 
     def restore(self, state: records.State, settings: HeadSettings, now: float) -> None:
         self._fleet.count, self._with_recipe = self._cluster.nodes, set(state.recipe)
+        for kind in state.type.values():
+            self._restore_pool(kind)
+        for cluster in sorted(state.virtual.values(), key=lambda cluster: cluster.name):
+            self._clusters.put(cluster)
+        for name, job in sorted(state.job.items(), key=lambda item: item[1].serial):
+            self._jobs.add(name, job)
+        for key in sorted(state.log, key=lambda key: int(key.split()[1])):
+            self._jobs.logs.append(key.split()[0], int(key.split()[1]), state.log[key])
         for name, node in state.node.items():
             self._restore_node(name, node, now)
         for name, group in sorted(state.group.items(), key=lambda item: item[1].serial):
@@ -115,17 +129,28 @@ class Recovery:
                 owners.away[root] = until, set()
         self.mark_saved()
 
+    def _restore_pool(self, kind: NodeType) -> Pool:
+        absent = Pool(kind, (kind.min_nodes, kind.max_nodes), reachable=False)
+        return self._fleet.pools.setdefault(kind.name, absent)
+
     def _restore_node(self, name: str, node: records.Node, now: float) -> None:
-        pool = None
-        if kind := node.pool:
-            absent = Pool(kind, (kind.min_nodes, kind.max_nodes), reachable=False)
-            pool = self._fleet.pools.setdefault(kind.name, absent)
+        pool = self._restore_pool(node.pool) if node.pool else None
         deadline_at = None if node.deadline_s is None else now + node.deadline_s
         member = Member(
-            name, pool, node.state, now, now, node.reason, node.info, node.token, deadline_at
+            name,
+            name.rsplit("-", 2)[0],
+            pool,
+            node.state,
+            now,
+            now,
+            node.reason,
+            node.info,
+            node.token,
+            deadline_at,
         )
         self._fleet.members[name], member.probed = member, node.probed
-        member.purpose, member.term = node.purpose, node.term
+        member.purpose, member.term, member.ordered = node.purpose, node.term, True
+        member.cluster, member.heading, member.lender = node.cluster, node.heading, node.lender
         if pool is not None:
             pool.members[name] = member
         self._membership.restore(member, now)
@@ -136,7 +161,7 @@ class Recovery:
         group = Group(
             id=name,
             root=record.root,
-            principal=Principal(record.token, record.role),
+            principal=Principal(record.token, record.role, None, record.shapes[0].cluster),
             fit_timeout_s=record.fit_timeout_s,
             serial=record.serial,
             strategy=record.strategy,
@@ -168,7 +193,7 @@ class Recovery:
         actor = Actor(
             id=name,
             root=record.root,
-            principal=Principal(record.token, record.role),
+            principal=Principal(record.token, record.role, None, record.shape.cluster),
             fit_timeout_s=record.fit_timeout_s,
             info=record.info,
             shape=record.shape,
@@ -181,6 +206,7 @@ class Recovery:
             home=lease if record.started else None,
             next=None if record.started else lease,
             packed=record.packed,
+            spared=record.spared,
             fence=record.fence[0] if record.fence else None,
         )
         self._actors.add(actor)
@@ -235,4 +261,7 @@ def _node_record(member: Member, now: float) -> records.Node:
         member.probed,
         member.purpose,
         member.term,
+        member.cluster,
+        member.heading,
+        member.lender,
     )

@@ -2,13 +2,17 @@
 
 from typing import Any
 
+from ebbtide.head import records
 from ebbtide.head.actors import Actor, Actors
+from ebbtide.head.clusters import Clusters
 from ebbtide.head.groups import Group, Groups
+from ebbtide.head.jobs import Jobs
 from ebbtide.head.residents import Residents
+from ebbtide.head.scaler import Scaler
 from ebbtide.model import status
 from ebbtide.model.nodes import NodeState
 from ebbtide.model.resources import to_public
-from ebbtide.scaling import autoscaler
+from ebbtide.model.virtual import DEFAULT, title
 from ebbtide.scaling.fleet import Fleet, Member, Pool
 from ebbtide.scheduling import deadlock
 from ebbtide.scheduling.request import Request
@@ -17,17 +21,42 @@ _MOST_NAMED = 3
 
 
 class Reports:
-    def __init__(self, fleet: Fleet, actors: Actors, groups: Groups) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        actors: Actors,
+        groups: Groups,
+        clusters: Clusters,
+        jobs: Jobs,
+        scaler: Scaler,
+    ) -> None:
+        self._clusters = clusters
+        self._jobs = jobs
+        self._scaler = scaler
         self._fleet = fleet
         self._actors = actors
         self._groups = groups
         self._scheduler = actors.scheduler
         self._membership = actors.membership
 
-    def summary(self, clients: int, now: float) -> status.Status:
+    def clusters(self, within: str) -> list[str]:
+        return [
+            c.name for c in self._fleet.children(DEFAULT) if not c.job and _sees(within, c.name)
+        ]
+
+    def jobs(self, within: str, jobs: dict[str, records.Job]) -> list[str]:
+        return [name for name, job in jobs.items() if _sees(within, job.principal.cluster)]
+
+    def summary(self, within: str, clients: int, now: float) -> status.Status:
         scheduler = self._scheduler
         return status.Status(
-            nodes=[self._node(member) for member in self._fleet.members.values()],
+            nodes=[
+                self._node(member)
+                for member in self._fleet.members.values()
+                if _sees(
+                    within, member.heading if member.state is NodeState.BOOTING else member.cluster
+                )
+            ],
             managers=[_manager(pool) for pool in self._fleet.pools.values()],
             waiting=[
                 status.Waiting(
@@ -38,15 +67,20 @@ class Reports:
                     reason=self.why_waiting(request, now),
                 )
                 for request in (*scheduler.waiting.values(), *scheduler.infeasible.values())
+                if _sees(within, request.shape.cluster)
             ],
             actors=[
                 status.Actor(a.id, a.title, a.home.node if a.home else None, self._actor(a, now))
                 for a in self._actors.all.values()
+                if _sees(within, a.shape.cluster) and a.id not in self._jobs.all
             ],
             groups=[
                 status.Group(group.id, group.strategy, group.nodes, self._group(group, now))
                 for group in self._groups.all.values()
+                if _sees(within, group.principal.cluster)
             ],
+            virtual_clusters=self._clusters.describe(self.clusters(within), now),
+            jobs=[self._jobs.describe(n, now) for n in self.jobs(within, self._jobs.unfinished)],
             events=list(self._fleet.events),
             clients=clients,
             epoch=self._membership.epoch,
@@ -55,7 +89,7 @@ class Reports:
     def why_waiting(self, request: Request, now: float) -> str:
         reason = self._scheduler.explain(request)
         if request.key in self._scheduler.waiting:
-            scaling = autoscaler.explain(self._fleet, request, now)
+            scaling = self._scaler.explain(request, now)
             return f"{reason}; {scaling}" if scaling else reason
         return reason
 
@@ -131,6 +165,9 @@ class Reports:
         if leases:
             text = f"{member.id} is in use, with {leases} lease{'s' * (leases > 1)}"
             return f"{text}: {about}" if about else text
+        if member.cluster != DEFAULT or member.lender:
+            kept = "and goes back in a moment unless it is guaranteed or needed"
+            return f"{member.id} is idle in {title(member.cluster)}, {kept}"
         if pool is None:
             return f"{member.id} is idle; it was started by hand, so it stays until it is drained"
         if len(pool.having(NodeState.BOOTING, NodeState.READY)) <= pool.minimum:
@@ -149,7 +186,7 @@ class Reports:
         session = self._membership.sessions.get(member.id)
         return status.Node(
             id=member.id,
-            type=member.pool.type.name if member.pool else member.info.type if member.info else "",
+            type=member.type,
             state=member.state,
             total=to_public(offer.total),
             free=to_public(
@@ -159,7 +196,14 @@ class Reports:
             pid=member.info.pid if member.info else None,
             manager=(session and session.manager)
             or (member.pool.type.name if member.pool else None),
+            virtual_cluster=member.cluster or None,
+            lent_by=member.lender if member.heading == member.cluster else None,
         )
+
+
+def _sees(within: str, cluster: str) -> bool:
+    """A client of the default cluster sees all; any other, its own and those of its jobs."""
+    return within in (DEFAULT, cluster, cluster.partition("/")[0])
 
 
 def _manager(pool: Pool) -> status.Manager:

@@ -5,6 +5,7 @@ They have no queue and no books of their own. Each asks the scheduler, as a task
 
 from abc import ABC, abstractmethod
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from msgspec import Struct, field
@@ -15,7 +16,7 @@ from ebbtide.model import messages as m
 from ebbtide.model.credentials import Principal
 from ebbtide.model.errors import NotFound, Refused
 from ebbtide.model.machine import NEVER
-from ebbtide.model.shape import Shape
+from ebbtide.model.shape import Shape, is_job, root_of
 from ebbtide.scheduling.ledger import Lease
 from ebbtide.scheduling.request import Request
 from ebbtide.scheduling.scheduler import Scheduler
@@ -80,6 +81,13 @@ class Residents(ABC, Generic[R]):
         if len(self.all) >= MAX_RESIDENTS:
             raise Refused(f"the limit of {MAX_RESIDENTS:,} has been reached")
         return True
+
+    def root_for(self, creator: str, name: str, detached: bool) -> str:
+        """What a job makes ends with it, even if that is detached."""
+        return name if detached and not is_job(root_of(creator)) else root_of(creator)
+
+    def patience(self, fit_timeout_s: float | None) -> float:
+        return self.membership.settings.fit_timeout if fit_timeout_s is None else fit_timeout_s
 
     def add(self, resident: R) -> None:
         self.owners.add_root(resident.root, resident.principal)
@@ -154,9 +162,9 @@ class Residents(ABC, Generic[R]):
         for resident in list(self._by_root.get(root, {}).values()):
             self.end(resident, "its owner has gone", now)
 
-    def token_revoked(self, token: str, now: float) -> None:
-        for resident in [r for r in self.all.values() if r.principal.token == token]:
-            self.end(resident, "its owner's token was revoked", now)
+    def end_where(self, chosen: Callable[[Resident], bool], reason: str, now: float) -> None:
+        for resident in list(filter(chosen, self.all.values())):
+            self.end(resident, reason, now)
 
     def judged(self, resident: R, now: float) -> None:
         """The scheduler has changed its mind on whether the request could ever fit."""

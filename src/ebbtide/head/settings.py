@@ -11,6 +11,8 @@ class HeadSettings(Struct, frozen=True):
     orphan_timeout: float = 120.0
     # How long a client whose connection broke keeps its actors and groups.
     client_timeout: float = 10.0
+    # How long preemptible work sees that it must make way, before it is cut off.
+    preemption_notice: float = 5.0
     # With a store, everyone reconnects. Without one, a lost connection is final.
     durable: bool = False
 

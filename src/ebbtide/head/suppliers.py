@@ -7,11 +7,14 @@ from msgspec import Struct, structs
 from ebbtide.head.membership import Membership
 from ebbtide.head.settings import HeadSettings
 from ebbtide.model import messages as m
-from ebbtide.model.machine import Command, Peer, Send
+from ebbtide.model.machine import NEVER, Command, Peer, Send
 from ebbtide.model.nodes import NodeState
 from ebbtide.model.provision import Sighting, Stage
 from ebbtide.scaling.fleet import Fleet, Member, Pool, Purpose
 from ebbtide.scheduling.scheduler import Scheduler
+
+# Until then, work waits for the manager to come back rather than fail.
+FORGET_TYPE_AFTER_S = 3600.0
 
 
 class Supplier(Struct, eq=False):
@@ -51,6 +54,7 @@ class Suppliers:
         pool = self._fleet.pools.setdefault(kind.name, Pool(kind))
         pool.type, pool.limits = kind, (kind.min_nodes, kind.max_nodes)
         pool.reachable = pool.changed = True
+        self._fleet.changed_types.add(kind.name)
         self._apply_limits(pool)
         supplier = self._connected[kind.name] = Supplier(peer, pool, offer, now)
         for session in self._membership.sessions.values():
@@ -72,16 +76,24 @@ class Suppliers:
         """Once the head's own managers have connected: drain the local nodes that have none."""
         for name, pool in list(self._fleet.pools.items()):
             if not pool.reachable and not pool.type.standalone:
-                del self._fleet.pools[name]
+                self._forget(name)
                 for member in list(pool.members.values()):
                     reason = f"the config no longer has a manager named {name}"
                     self._membership.disown(member, reason, now)
 
+    def _forget(self, name: str) -> None:
+        del self._fleet.pools[name]
+        self._fleet.changed_types.add(name)
+        self._scheduler.remove_type(name)
+
     # Decisions
 
     def observe(self, now: float) -> None:
-        for pool in self._fleet.pools.values():
+        for name, pool in list(self._fleet.pools.items()):
             self._apply_limits(pool)
+            pool.absent_since = NEVER if name in self._connected else min(pool.absent_since, now)
+            if not pool.members and now > pool.absent_since + FORGET_TYPE_AFTER_S:
+                self._forget(name)
         for supplier in self._connected.values():
             pool, offer = supplier.pool, supplier.offer
             pool.reachable &= now < supplier.heard_at + self._settings.heartbeat_timeout
@@ -116,10 +128,13 @@ class Suppliers:
     def order(self, token_for: Callable[[str], str]) -> None:
         for supplier in () if self._membership.recovering else self._connected.values():
             if (pool := supplier.pool).changed:
-                pool.changed = False
+                pool.changed, booting = False, pool.having(NodeState.BOOTING)
                 orders = m.Orders(
-                    start={n.id: token_for(n.id) for n in pool.having(NodeState.BOOTING)},
+                    start={n.id: token_for(n.id) for n in booting},
                     keep=[n.id for n in pool.having(NodeState.READY, NodeState.DRAINING)],
                     stop=[n.id for n in pool.having(NodeState.STOPPING)],
+                    again=[member.id for member in booting if member.ordered],
                 )
+                for member in booting:
+                    member.ordered = True
                 self._commands.append(Send(supplier.peer, orders))

@@ -5,6 +5,7 @@ leaving a record that would stop every later one.
 """
 
 import math
+import re
 
 from ebbtide.model import messages as m
 from ebbtide.model.machine import ProtocolError
@@ -26,10 +27,18 @@ def vet(message: m.Message, ledger: Ledger) -> None:
         sound = 0 < len(message.bundles) <= MAX_BUNDLES
         sound &= all(_shape(bundle, "bundle") for bundle in message.bundles)
         sound &= _seconds(getattr(message, "fit_timeout_s", None))
+    elif isinstance(message, m.SubmitJob):
+        vet(runner := message.runner, ledger)
+        sound = all(count > 0 for count in message.nodes.values()) and runner.traits.name is None
+    elif isinstance(message, m.CreateCluster | m.UpdateCluster):
+        sound = _seconds(message.reclaim_s) and _seconds(getattr(message, "deadline_s", None))
+    elif isinstance(message, m.JobOutput | m.ReadLog):
+        sound = message.offset >= 0
     elif isinstance(message, m.DrainNode):
         sound = _seconds(message.deadline_s)
     elif isinstance(message, m.Hello):
         sound = all(part.isalnum() for part in message.client.split("/")[1:])
+        sound &= re.fullmatch("[A-Za-z0-9_/-]{0,45}", message.cluster or "") is not None
     elif isinstance(message, m.Join):
         sound = _join(message, ledger)
     elif isinstance(message, m.Offer):

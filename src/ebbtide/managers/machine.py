@@ -17,6 +17,7 @@ from ebbtide.model.tether import Tether
 
 FIRST_RETRY_S = 0.5
 MAX_RETRY_S = 30.0
+MAX_UNCLEAR_LAUNCHES = 3  # Of one node, before its launch counts as failed.
 
 
 class LaunchNode(Command):
@@ -40,7 +41,9 @@ class Failure(Struct):
 
 class Instance(Struct):
     token: str = ""
-    again: bool = False  # Another manager may have launched it.
+    again: bool = False  # An earlier attempt may have taken effect.
+    unclear: int = 0
+    unfinished: bool = False  # Its launch was cut short, and may have done only a part.
     busy: bool = False  # A call to the provider is under way.
     visible_at: float = NEVER  # A listing asked for after this must show it, if it exists.
     seen: Sighting | None = None
@@ -110,9 +113,9 @@ class ManagerMachine(Machine):
                     raise ProtocolError(f"unexpected {type(message).__name__}")
 
     def _obey(self, orders: m.Orders, now: float) -> None:
-        first, self._ordered = not self._ordered, True
-        if first:
+        if not self._ordered:
             self.hinted(now)
+        self._ordered, again = True, set(orders.again)
         wanted = {*orders.start, *orders.keep}
         named = wanted | set(orders.stop)
         self._gone = {node: why for node, why in self._gone.items() if node in named}
@@ -122,14 +125,14 @@ class ManagerMachine(Machine):
                 continue
             self._strangers.pop(node, None)
             if node in orders.start:
-                self.instances[node] = Instance(orders.start[node], again=first)
+                self.instances[node] = Instance(orders.start[node], again=node in again)
                 self._unlaunched[node] = None
             else:  # An earlier manager launched it.
                 self.instances[node] = Instance(visible_at=visible_at, error=m.NEVER_SEEN)
                 self.hinted(visible_at)
         for node in [node for node in self._unlaunched if node not in orders.start]:
             del self._unlaunched[node]
-            if self.instances[node].again or node in wanted:
+            if self.instances[node].again or self.instances[node].seen or node in wanted:
                 self.instances[node].visible_at = visible_at
             else:
                 self._forget(node, "it was never launched")
@@ -156,20 +159,20 @@ class ManagerMachine(Machine):
 
     def launched(self, node: str, failure: Failure | None, now: float) -> None:
         instance, kind = self.instances[node], failure and failure.kind
-        self._launch_pacer.ended(kind == "throttled", now)
-        instance.busy = False
-        if instance.seen is not None:
-            return
-        if failure is not None and kind == "refused":
-            self._forget(node, failure.reason)
-        elif kind == "throttled" and node not in self._stopping:
+        self._launch_pacer.ended(kind in ("throttled", "unclear"), now)
+        instance.busy, instance.unfinished = False, failure is not None
+        if failure is not None and kind == "refused" and not (instance.seen or instance.unclear):
+            return self._forget(node, failure.reason)
+        if failure is not None and kind != "throttled":
+            # It may exist all the same, and may already have work, so it is not ours to stop.
+            instance.error, instance.again, self._changed = failure.reason, True, True
+            instance.unclear += 1
+        if failure and instance.unclear < MAX_UNCLEAR_LAUNCHES and node not in self._stopping:
             self._unlaunched = {node: None} | self._unlaunched
-        else:
+        elif instance.seen is None:
             instance.visible_at = now + self._cadence.listing_lag_s
-            if failure is not None:
-                # It may exist all the same, and may already have work, so it is not ours to stop.
-                instance.error, self._changed = failure.reason, True
-                self.hinted(instance.visible_at)
+            self.hinted(instance.visible_at if failure else NEVER)
+        return None
 
     def stopped(self, node: str, failure: Failure | None, now: float) -> None:
         instance, throttled = self.instances[node], bool(failure and failure.kind == "throttled")
@@ -216,11 +219,13 @@ class ManagerMachine(Machine):
 
     def _sighted(self, node: str, instance: Instance, seen: Sighting, asked_at: float) -> None:
         self._changed |= seen != instance.seen
-        self._unlaunched.pop(node, None)
+        if not instance.unfinished:
+            self._unlaunched.pop(node, None)
         instance.seen, instance.error = seen, None
         instance.visible_at = min(instance.visible_at, asked_at + self._cadence.listing_lag_s)
         if seen.stage is Stage.ENDED:
             self._stopping[node] = None
+            self._unlaunched.pop(node, None)
             self._clear_if_ended(node, instance)
 
     def _clear_if_ended(self, node: str, instance: Instance) -> bool:
@@ -240,6 +245,7 @@ class ManagerMachine(Machine):
     def _forget(self, node: str, reason: str) -> None:
         del self.instances[node]
         self._stopping.pop(node, None)
+        self._unlaunched.pop(node, None)
         self._gone[node], self._changed = reason, True
 
     # Decisions
@@ -285,7 +291,11 @@ class ManagerMachine(Machine):
 
     def _offer(self) -> m.Offer:
         sightings = {
-            node: instance.seen or Sighting(Stage.QUEUED, instance.error or "")
+            node: instance.seen
+            or Sighting(
+                Stage.BLOCKED if instance.unclear >= MAX_UNCLEAR_LAUNCHES else Stage.QUEUED,
+                instance.error or "",
+            )
             for node, instance in self.instances.items()
             if instance.stage not in (None, Stage.RUNNING)
             or instance.error not in (None, m.NEVER_SEEN)

@@ -5,8 +5,8 @@ random secret, of which the head stores only a hash. The others are derived from
 has that key can check them with nothing stored:
 
     node:NODE                a node's own, good for that id alone
-    task:NAMED:ROLE:ROOT     for clients inside the tasks of one root client
-    pass:NAMED:ROLE:ROOT     lets that root's clients into one node
+    task:NAMED:ROLE:ROOT:VC  for clients inside the tasks of one root client
+    pass:NAMED:ROLE:ROOT:VC  lets that root's clients into one node
 """
 
 import hashlib
@@ -51,16 +51,17 @@ class Principal(NamedTuple):
     token: str  # The id of the named token that it stems from. Empty for a node's own.
     role: Role
     scope: str | None = None  # The one root client, or node, that it may act as.
+    cluster: str = ""  # The virtual one that its work runs in.
 
     @classmethod
     def of_derived(cls, id: str, kind: str) -> "Principal | None":
         match id.split(":"):
-            case [found, token, "admin" | "user" as role, root] if found == kind:
-                return cls(token, "admin" if role == "admin" else "user", root)
+            case [found, token, "admin" | "user" as role, root, cluster] if found == kind:
+                return cls(token, "admin" if role == "admin" else "user", root, cluster)
         return None
 
     def derived_id(self, kind: str, root: str) -> str:
-        return f"{kind}:{self.token}:{self.role}:{root}"
+        return f"{kind}:{self.token}:{self.role}:{root}:{self.cluster}"
 
     @property
     def user(self) -> str:

@@ -15,6 +15,7 @@ from ebbtide.model.options import Traits
 from ebbtide.model.provision import Sighting
 from ebbtide.model.resources import Needs
 from ebbtide.model.shape import Shape, Strategy
+from ebbtide.model.virtual import Quotas
 
 # Raise this with any change to a message or to the meaning of one.
 PROTOCOL = 2
@@ -25,12 +26,14 @@ MAX_CALLS_PER_MESSAGE = 1024
 # An actor's class and arguments, or its state when it moves, pass through the head in one message.
 MAX_ACTOR_BYTES = 512 * 1024**2
 MAX_UPLOAD_BYTES = 256 * 1024**2
+MAX_LOG_BYTES = 4 * 1024**2
 # A chunk of `map` starts no further item after this long, whatever its size.
 CHUNK_CUTOFF_S = 0.04
 UNKNOWN_ITEM = -1
 DEMAND_BEAT_S = 0.5  # A client that has demand restates it this often.
 # Why a manager calls a node gone that it was told to keep, but has never seen.
 NEVER_SEEN = "its provider does not know it"
+PREEMPTED = "it was preempted for work of higher priority"
 
 
 class Message(Struct, array_like=True, tag=True, tag_field="_", omit_defaults=True, gc=False):
@@ -49,6 +52,7 @@ class Hello(Message):
     epoch: int = 0  # The latest that it has seen.
     routes: list[str] = []  # The nodes that it knows, if it is coming back.
     upload: str | None = None
+    cluster: str | None = None  # The virtual one, if not that of its token.
 
 
 class Welcome(Message):
@@ -155,6 +159,8 @@ class CreateToken(Question):
     token: str
     role: Role
     verifier: bytes
+    cluster: str = ""
+    weight: float = 1.0
 
 
 class ListTokens(Question):
@@ -272,6 +278,74 @@ class GroupAt(Message):
     refusal: str | None = None  # Why a resize was given up.
 
 
+# Virtual clusters and jobs, between a client and the head
+
+
+class CreateCluster(Question):
+    name: str
+    nodes: Quotas
+    divisible: bool
+    lend: bool
+    reclaim_s: float
+
+
+class UpdateCluster(Question):
+    name: str
+    nodes: Quotas | None
+    revision: int | None = None
+    lend: bool | None = None
+    reclaim_s: float | None = None
+    deadline_s: float | None = None
+
+
+class RemoveCluster(Question):
+    name: str
+    force: bool
+    again: bool = False
+
+
+class ListClusters(Question):
+    name: str | None
+
+
+class SubmitJob(Question):
+    runner: CreateActor
+    command: list[str]
+    nodes: dict[str, int]
+    submitted_at: float
+
+
+class ListJobs(Question):
+    job: str | None
+
+
+class StopJob(Question):
+    job: str
+
+
+class AwaitJob(Question):
+    job: str
+    or_stopping: bool
+
+
+class ReadLog(Question):
+    job: str
+    offset: int
+    follow: bool  # Wait for more, unless the job has ended.
+
+
+class JobOutput(Question):
+    job: str
+    offset: int
+    data: bytes
+
+
+class JobExited(Question):
+    job: str
+    code: int
+    reason: str
+
+
 # Between a node and the head
 
 
@@ -339,6 +413,7 @@ class Heartbeat(Message):
     empty: bool = False
     term: int = 0  # Of the last `Drain` or `Serve` that it has carried out.
     leaving: bool = False  # Its drain cannot be called off.
+    cluster: str = ""
 
 
 class Heard(Message):
@@ -369,6 +444,8 @@ class Recall(Message):
     """All the leases that the node should end at the next gap between calls."""
 
     leases: list[int]
+    preempt: list[int] = []  # Those of them to cut off, once they have had this notice:
+    notice_s: float = 0.0
 
 
 class EndLease(Message):
@@ -425,15 +502,19 @@ class ResumeActor(Message):
 
 
 class Drain(Message):
-    term: int  # Rises each time that a drain is called off.
+    term: int  # Rises with each `Serve`.
     deadline_s: float | None
     final: bool
 
 
 class Serve(Message):
-    """The drain is over, and the node stays."""
+    """The node stays, and takes leases again. To serve another cluster, it must drain first."""
 
     term: int
+    cluster: str
+    on_loan: bool
+    deadline_s: float | None
+    reason: str
 
 
 class OwnerGone(Message):
@@ -464,6 +545,7 @@ class Orders(Message):
     start: dict[str, str]  # Each with its token.
     keep: list[str]  # Those that have joined.
     stop: list[str]
+    again: list[str] = []  # Those to start that a manager has been told of before.
 
 
 # Between a client and a node

@@ -32,6 +32,7 @@ class Options(TypedDict, total=False):
     node: str | None
     placement: Placement
     priority: int
+    preemptible: bool
     fit_timeout: float | None
     group: GroupLike | None
     bundle: int | None
@@ -47,7 +48,7 @@ class Options(TypedDict, total=False):
 _NOT_FOR: dict[Kind, tuple[str, ...]] = {
     "task": ("name", "detached", "restarts", "movable", "concurrency"),
     "actor": ("retries", "timeout"),
-    "bundle": ("group", "name"),
+    "bundle": ("group", "name", "preemptible"),
 }
 
 
@@ -81,7 +82,7 @@ def terms_of(options: Mapping[str, Any], kind: Kind = "task") -> Terms:
     if timeout == 0:
         raise ValueError("timeout must be above zero; pass None for no limit")
     retries = checked_count(given.get("retries", DEFAULT_RETRIES), "retries")
-    return Terms(_shape_of(given, kind, timeout), retries, timeout, fit_timeout)
+    return Terms(_shape_of(given, kind, timeout, retries), retries, timeout, fit_timeout)
 
 
 def traits_of(options: Mapping[str, Any]) -> Traits:
@@ -142,7 +143,7 @@ def _refuse_unknown(options: Mapping[str, Any]) -> None:
             raise TypeError(f"unknown option {name!r}: {nearest(name, known)}")
 
 
-def _shape_of(given: Mapping[str, Any], kind: Kind, timeout: float | None) -> Shape:
+def _shape_of(given: Mapping[str, Any], kind: Kind, timeout: float | None, retries: int) -> Shape:
     cpu = given.get("cpu", 0 if kind == "actor" else 1)
     needs = resources.needs_of(cpu, given.get("gpu"), given.get("memory"), given.get("resources"))
     placement = given.get("placement", "pack")
@@ -151,6 +152,8 @@ def _shape_of(given: Mapping[str, Any], kind: Kind, timeout: float | None) -> Sh
     node = given.get("node")
     if not isinstance(node, str | None):
         raise TypeError(f"node must be a node's id, not {node!r}")
+    if not isinstance(preemptible := given.get("preemptible", False), bool):
+        raise TypeError(f"preemptible must be True or False, not {preemptible!r}")
     group, bundle = given.get("group"), given.get("bundle")
     if group is not None and not hasattr(type(group), "bundles"):
         raise TypeError(f"group must be what client.group() returned, not {group!r}")
@@ -170,4 +173,6 @@ def _shape_of(given: Mapping[str, Any], kind: Kind, timeout: float | None) -> Sh
         group=None if group is None else group.id,
         bundle=bundle,
         timeout=rounded_timeout(timeout),
+        once=not retries,
+        preemptible=preemptible,
     )

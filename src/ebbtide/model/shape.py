@@ -1,6 +1,7 @@
 """What a piece of work needs. Work of one shape queues together."""
 
 import math
+import re
 from typing import Literal
 
 from msgspec import Struct
@@ -29,6 +30,9 @@ class Shape(Struct, frozen=True, array_like=True, cache_hash=True, omit_defaults
     bundle: int | None = None
     near: str | None = None  # For "local" placement: the node of whoever asked.
     timeout: float = 0.0  # Of each call, rounded up. Zero if it has none.
+    cluster: str = ""  # The virtual one, which the head fills in.
+    once: bool = False  # Its calls allow no retry.
+    preemptible: bool = False
 
     def amount(self, resource: str) -> int:
         for name, amount in self.needs:
@@ -55,6 +59,10 @@ class Shape(Struct, frozen=True, array_like=True, cache_hash=True, omit_defaults
 def rounded_timeout(seconds: float | None) -> float:
     """Up to one of eight steps in each doubling, so that many timeouts make few shapes."""
     return 0.0 if seconds is None else 2 ** (math.ceil(8 * math.log2(max(1.0, seconds))) / 8)
+
+
+def is_job(root: str) -> bool:
+    return re.fullmatch("job-[0-9a-f]{8}", root) is not None
 
 
 def root_of(owner: str) -> str:

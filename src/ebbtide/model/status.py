@@ -1,8 +1,11 @@
 """What the head tells people about the cluster."""
 
+from enum import StrEnum
+
 from msgspec import Struct
 
 from ebbtide.model.nodes import NodeState
+from ebbtide.model.virtual import Quotas
 
 
 class Node(Struct, frozen=True):
@@ -14,6 +17,8 @@ class Node(Struct, frozen=True):
     labels: dict[str, str]
     pid: int | None
     manager: str | None
+    virtual_cluster: str | None  # None for the default one.
+    lent_by: str | None
 
 
 class Waiting(Struct, frozen=True):
@@ -38,6 +43,8 @@ class Token(Struct, frozen=True):
     name: str
     role: str
     id: str
+    virtual_cluster: str | None
+    weight: float
 
 
 class Event(Struct, frozen=True):
@@ -61,12 +68,58 @@ class Group(Struct, frozen=True):
     state: str
 
 
+class VirtualCluster(Struct, frozen=True):
+    name: str
+    nodes: Quotas  # The guarantee and the limit, by type.
+    divisible: bool
+    lend: bool
+    revision: int
+    members: list[str]  # The nodes that serve it or its jobs now,
+    borrowed: list[str]  # and those of them that are on loan to it.
+    lent: list[str]
+    shortfall: dict[str, int]  # What it lacks of its guarantee,
+    reason: str  # and why.
+
+
+class JobState(StrEnum):
+    WAITING = "waiting"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    STOPPED = "stopped"
+
+    @property
+    def final(self) -> bool:
+        return self in (JobState.SUCCEEDED, JobState.FAILED, JobState.STOPPED)
+
+
+class Job(Struct, frozen=True):
+    id: str
+    user: str
+    command: list[str]
+    virtual_cluster: str | None
+    nodes: dict[str, int]  # Those that it has to itself, by type.
+    state: JobState
+    reason: str  # Why it waits, or how it ended.
+    exit_code: int | None  # 128 plus the number, for a signal.
+    submitted_at: float  # By the clock of whoever submitted it.
+    node: str | None  # Where its command runs.
+
+
+class LogPiece(Struct, frozen=True):
+    offset: int
+    data: bytes
+
+
 class Status(Struct, frozen=True):
     nodes: list[Node]
     managers: list[Manager]
     waiting: list[Waiting]
     actors: list[Actor]
     groups: list[Group]
+    virtual_clusters: list[VirtualCluster]
+    jobs: list[Job]  # Those that have not ended.
     events: list[Event]
     clients: int
     epoch: int  # Rises each time that a head takes over the cluster.

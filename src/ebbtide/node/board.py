@@ -4,7 +4,7 @@
 sends, and the worker takes one before each call. Whatever the node reads back from the pipe is
 therefore certain not to have started, whether the worker is busy, stuck or dead.
 
-The *board* shows which item of a `map` chunk each worker is on, and whether the node is draining.
+The *board* shows which item of a `map` chunk each worker is on, and who must make way.
 """
 
 import mmap
@@ -19,7 +19,7 @@ MAX_TICKETS = 1024
 # Leased workers, those on lent CPU, idle ones, and those that are on their way out.
 MAX_WORKERS = 2 * PROCESSES_PER_NODE
 
-CALL, CUTOFF, ITEM = range(3)
+CALL, CUTOFF, ITEM, NOTICE = range(4)
 _CELL = 8  # Doubles: a cache line each, so that workers do not slow each other.
 _VISIBLE_AFTER_S = 0.001
 

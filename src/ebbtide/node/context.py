@@ -3,17 +3,18 @@
 from ebbtide.model.errors import EbbtideError
 from ebbtide.model.habitat import Habitat
 from ebbtide.model.resources import to_public
-from ebbtide.node.board import Board
+from ebbtide.node.board import NOTICE, Board
 
 
 class Context:
     """A live view: each attribute is about the call that is running when it is read."""
 
-    def __init__(self, habitat: Habitat, board: Board) -> None:
+    def __init__(self, habitat: Habitat, board: Board, cell: int) -> None:
         self.attempt = 1
         self.gpu_ids: list[int | str] = []
         self._habitat = habitat
         self._board = board
+        self._cell = board.cell(cell)
 
     @property
     def node_id(self) -> str:
@@ -25,7 +26,8 @@ class Context:
 
     @property
     def draining(self) -> bool:
-        return self._board.draining
+        """Whether its node is draining, or it is about to be preempted."""
+        return self._board.draining or bool(self._cell[NOTICE])
 
     def __repr__(self) -> str:
         return f"<Context node_id={self.node_id!r} attempt={self.attempt} {self.resources}>"

@@ -105,8 +105,9 @@ class Loans:
             loan.scheduler.ledger.remove_node(node)
             loan.account = None
         if loan.account is None:
-            labels = self._ledger.accounts[node].labels
-            loan.account = Account.empty(node, bundle_total(((CPU, cpu),)), labels)
+            host = self._ledger.accounts[node]
+            loan.account = Account.empty(node, bundle_total(((CPU, cpu),)), host.labels)
+            loan.account.on_loan = host.on_loan
             loan.scheduler.add_node(loan.account)
 
     def _in_debt(self, loan: Loan, seat: m.Seat) -> bool:

@@ -19,6 +19,7 @@ from ebbtide.node.lane import Lane, Slot
 from ebbtide.node.loans import Loans
 from ebbtide.node.pool import Pool
 from ebbtide.node.port import Port
+from ebbtide.node.preemption import Preemptions
 from ebbtide.node.records import Holder, Owner, Position, PostDraining, Verdict, Worker
 from ebbtide.node.uploads import Uploads
 from ebbtide.scheduling import placement
@@ -71,6 +72,8 @@ class NodeMachine(Machine):
         self._drain_stated: tuple[object, ...] = ()
         self.leaving = False  # Its drain cannot be called off.
         self._term = 0
+        self._cause = ""  # Of its drain, for the errors of calls that are cut off.
+        self._preemptions = Preemptions(self.commands)
         self._resume: m.Serve | None = None
         self._expires_at = self._notice_at = NEVER
         if time_left_s is not None:
@@ -97,6 +100,7 @@ class NodeMachine(Machine):
     def disconnected(self, peer: Peer, now: float) -> None:
         if peer == HEAD:
             self.tether.lost("the connection to the head closed", now)
+            self._preemptions.stated(m.Recall([]), now)  # Nothing could take their place.
         elif peer in self._peers:
             self._drop(self._peers[peer], now)
         self._door.principals.pop(peer, None)
@@ -123,6 +127,7 @@ class NodeMachine(Machine):
                 self._serve_until = max(self._serve_until, clock + self._orphan_s)
             case m.Recall(leases):
                 self._recalls = set(leases)
+                self._preemptions.stated(message, now)
                 self._apply_recalls(list(self.lanes))
             case m.StartActor() | m.PackActor() | m.ResumeActor() if message.lease in self.hosts:
                 self._direct(self.hosts[message.lease], message, now)
@@ -134,8 +139,8 @@ class NodeMachine(Machine):
             case m.Drain(term, deadline_s, final):
                 self._term, self._resume, self._drain_stated = term, None, ()
                 self.drain(deadline_s, now, final)
-            case m.Serve() if not self.leaving:
-                self._resume = message
+            case m.Serve() if not self.leaving and message.term > self._term:
+                self._told_to_serve(message, now)
             case m.OwnerGone(name):
                 self._owner_gone(name, now)
             case m.Revoked(tokens):
@@ -175,6 +180,7 @@ class NodeMachine(Machine):
         self.send(HEAD, m.Join(self._info, self.tether.epoch, holdings, left))
         self._uploads.ask_again()
         self._recalls = set()
+        self._preemptions.stated(m.Recall([]), now)
         self._apply_recalls(list(self.lanes))
 
     def unpacked(self, digest: str, now: float) -> None:
@@ -299,15 +305,35 @@ class NodeMachine(Machine):
                 lane.tally = self.tally
             self._apply_recalls(list(self.lanes))
 
+    def _told_to_serve(self, order: m.Serve, now: float) -> None:
+        if self._changes_hands(order):
+            self._cause = f": {order.reason}"
+            self.drain(order.deadline_s, now, final=False)
+        self._resume = order
+
+    def _changes_hands(self, order: m.Serve) -> bool:
+        account = self.ledger.accounts[self.id]
+        return order.cluster != account.cluster or order.on_loan > account.on_loan
+
     def _serve_again(self, order: m.Serve) -> None:
         # A client that has had a goodbye will take back its calls, so none of them may start.
-        if all(owner.goodbye_at is None for owner in self.owners.values()):
-            self._term, self._resume, self._changed = order.term, None, True
-            self.tally, self._deadline, self._drain_stated = None, NEVER, ()
-            self.commands.append(PostDraining(False))
-            self.ledger.accounts[self.id].open = True
-            for lane in self.lanes:
-                lane.tally = None
+        if not all(owner.goodbye_at is None for owner in self.owners.values()):
+            return
+        if self._changes_hands(order):  # Nothing of the old cluster may be left.
+            if self.ledger.leases or self.lanes or self.owners:
+                return
+            for worker in self.pool.workers.values():
+                self.pool.kill(worker)
+            if self.pool.workers:
+                return
+            self._uploads.clear()
+        self._term, self._resume, self._changed, self._cause = order.term, None, True, ""
+        self.tally, self._deadline, self._drain_stated = None, NEVER, ()
+        self.commands.append(PostDraining(False))
+        self.ledger.reassign(account := self.ledger.accounts[self.id], order.cluster, order.on_loan)
+        account.open = True
+        for lane in self.lanes:
+            lane.tally = None
 
     # Clients
 
@@ -497,6 +523,8 @@ class NodeMachine(Machine):
             self._review(now)
         if now >= self._timer_at:
             self._enforce_deadlines(now)
+        if self._preemptions.deadlines or self._preemptions.warned:
+            self._preempt(now)
         loans = self.loans
         while self._stirred or loans.due:
             if loans.due:
@@ -510,13 +538,19 @@ class NodeMachine(Machine):
             for lease in [n for n in self._ending if not self.ledger.bundles[n].leases]:
                 del self._ending[lease]
                 self._free(lease)
-        if self._resume is not None:
-            self._serve_again(self._resume)
         if self.tally is not None:
             self._leave(self.tally, now)
-        elif self._changed or now >= self._heartbeat_at:
+        if self._resume is not None:
+            self._serve_again(self._resume)
+        if self.tally is None and (self._changed or now >= self._heartbeat_at):
             self._beat(False, now)
         self.wake_at = min(self._review_at, self._timer_at, self._heartbeat_at, self.tether.wake_at)
+
+    def _preempt(self, now: float) -> None:
+        for lease in self._preemptions.due(self.pool.workers.values(), now):
+            if lease in self.ledger.leases:
+                self._end(self.ledger.leases[lease], m.PREEMPTED)
+        self._timer_at = min(self._timer_at, self._preemptions.wake_at)
 
     def _settle_loans(self, now: float) -> None:
         loans = self.loans
@@ -561,7 +595,7 @@ class NodeMachine(Machine):
         self._timer_at = min(self.pool.reap(now), self.loans.wake_at, self._notice_at)
         if now >= self._deadline:
             self._deadline = 0.0
-            reason = f"node {self.id} reached the deadline of its drain"
+            reason = f"node {self.id} reached the deadline of its drain{self._cause}"
             for lane in self.lanes:
                 for worker in lane.workers:
                     lane.condemn(worker, Verdict(m.Outcome.EVICTED, reason))
@@ -635,6 +669,7 @@ class NodeMachine(Machine):
                 empty,
                 self._term,
                 self.leaving,
+                self.ledger.accounts[self.id].cluster,
             ),
         )
         self._changed = False

@@ -22,7 +22,16 @@ class Candidate(NamedTuple):
 class MemoryGuard:
     def __init__(self, declared: int | None) -> None:
         self._declared = declared
-        self._cgroup_limits = Cgroups().memory_limits()
+        self._cgroups = Cgroups()
+        self._cgroup_limits = self._cgroups.memory_limits()
+        self._kills = self._cgroups.kills()
+
+    def explain(self, how: str) -> str:
+        """How a worker ended, with the cause if the kernel was quicker than this guard."""
+        if how.endswith("SIGKILL") and self._cgroups.kills() > self._kills:
+            self._kills += 1
+            return f"{how}, because the node ran out of memory"
+        return how
 
     def victim(self, candidates: list[Candidate]) -> tuple[str, str] | None:
         """A worker to kill and the reason, if memory is short."""

@@ -37,6 +37,13 @@ class PostDraining(Command):
     draining: bool
 
 
+class PostNotice(Command):
+    """Let one worker's call see whether it is about to be preempted."""
+
+    worker: str
+    given: bool
+
+
 class Unpack(Command):
     """Put an upload where workers can import from it. Answered by `unpacked`."""
 

@@ -17,7 +17,7 @@ from ebbtide.model.credentials import Principal
 from ebbtide.model.machine import Close, Exit, Peer, ProtocolError, Send
 from ebbtide.model.resources import MEMORY
 from ebbtide.node import forkserver
-from ebbtide.node.board import CALL, MAX_WORKERS, Board, Tickets
+from ebbtide.node.board import CALL, MAX_WORKERS, NOTICE, Board, Tickets
 from ebbtide.node.machine import NodeMachine
 from ebbtide.node.memory import Candidate, MemoryGuard
 from ebbtide.node.records import (
@@ -27,6 +27,7 @@ from ebbtide.node.records import (
     Fork,
     Kill,
     PostDraining,
+    PostNotice,
     Revoke,
     Share,
     Unpack,
@@ -79,6 +80,7 @@ class NodeShell(Shell[NodeMachine]):
             Unpack: lambda command: self.spawn(self._unpack(command, uploads)),
             Discard: lambda command: archives.discard(uploads, command.digest),
             PostDraining: lambda command: board.post_draining(command.draining),
+            PostNotice: self._post_notice,
         }
 
     def drain(self) -> None:
@@ -170,6 +172,10 @@ class NodeShell(Shell[NodeMachine]):
             else:
                 link.send(m.Load(command.caller, command.key, command.data))
 
+    def _post_notice(self, command: PostNotice) -> None:
+        if process := self._processes.get(command.worker):
+            self._board.cell(process.cell)[NOTICE] = command.given
+
     def _revoke(self, command: Revoke) -> None:
         self.machine.revoked(command.worker, *self._take_back(command.worker, final=False))
         self.loop.call_soon(self.step)
@@ -190,7 +196,7 @@ class NodeShell(Shell[NodeMachine]):
     def _fork(self, worker: str) -> None:
         cell = self._free_cells.pop() if self._free_cells else MAX_WORKERS
         process = self._processes[worker] = Process(cell)
-        self._board.cell(cell)[CALL] = 0
+        self._board.cell(cell)[CALL] = self._board.cell(cell)[NOTICE] = 0
         try:
             if cell == MAX_WORKERS:
                 raise OSError(f"the node has {MAX_WORKERS:,} processes, which is the limit")
@@ -249,6 +255,8 @@ class NodeShell(Shell[NodeMachine]):
             self._read_pipe(worker, source)
             self.loop.remove_reader(source)
             os.close(source)
+        if not self.machine.pool.workers[worker].killed:
+            how = self._guard.explain(how)
         self.machine.ended(worker, how, *self._take_back(worker, final=True))
         if process.tickets is not None:
             process.tickets.close()

@@ -34,6 +34,10 @@ class Uploads:
             self._unpacking.add(upload.digest)
             self._commands.append(Unpack(upload.digest, upload.archive or b""))
 
+    def clear(self) -> None:
+        self._commands += map(Discard, self._present)
+        self._present.clear()
+
     def unpacked(self, digest: str, in_use: Collection[str | None]) -> None:
         self._unpacking.remove(digest)
         for old in [old for old in self._present if old not in in_use][:-MAX_UNUSED]:

@@ -49,7 +49,7 @@ class Worker:
         self._ticket = b""  # Taken, but for a batch that has not been reached yet.
         self._cell = board.cell(cell)
         self._habitat = context.habitat = habitat
-        self._context = context.current = context.Context(habitat, board)
+        self._context = context.current = context.Context(habitat, board, cell)
         self._replies = Replies(sock, habitat)
         self._values: defaultdict[str, Values] = defaultdict(Values)  # By caller.
         self._actor: Actor | None = None

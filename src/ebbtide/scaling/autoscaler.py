@@ -1,55 +1,71 @@
-"""How many nodes to launch, and which to remove.
+"""How many nodes each virtual cluster should gain, and which it should lose.
 
 Growth is decided by placing: the scheduler's own placement runs over the booting nodes and over
 imagined ones, so there is no second model of what fits.
 """
 
 from ebbtide.model.nodes import NodeState
+from ebbtide.model.virtual import DEFAULT, title
 from ebbtide.scaling import consolidation, growth, shrinkage
-from ebbtide.scaling.fleet import Fleet, Pool
-from ebbtide.scaling.outlook import Holds, Outlook, Plan, offers
+from ebbtide.scaling.fleet import Pool
+from ebbtide.scaling.outlook import Outlook, Plan, offers
+from ebbtide.scaling.supply import Supply
 from ebbtide.scheduling.request import Request
-from ebbtide.scheduling.scheduler import Scheduler
 
 
-def plan(fleet: Fleet, scheduler: Scheduler, holds: Holds, now: float) -> Plan:
-    outlook = Outlook(list(fleet.pools.values()), fleet.policy, scheduler, holds, now)
+def plan(outlook: Outlook, consolidate: bool) -> Plan:
     growth.grow(outlook)
     shrinkage.shrink(outlook)
-    if fleet.pools and outlook.reached(fleet.consolidate_at):
-        fleet.consolidate_at = now + consolidation.CHECK_EVERY_S
+    if consolidate:
         consolidation.consolidate(outlook)
     return outlook.plan
 
 
-def may_supply(fleet: Fleet, request: Request) -> bool:
-    """Whether a node that could help the request is booting, or could yet be launched."""
+def may_supply(supplies: list[Supply], request: Request) -> bool:
+    """Whether a node that could help the request is on its way, or could yet be had."""
     return any(
-        offers(pool, request)
-        and not pool.error
-        and len(pool.having(NodeState.READY)) < pool.maximum
-        for pool in fleet.pools.values()
+        offers(supply, request)
+        and not (supply.pool and supply.pool.error)
+        and len(supply.ready) - supply.borrowed < supply.ceiling
+        for supply in supplies
     )
 
 
-def explain(fleet: Fleet, request: Request, now: float) -> str:
+def explain(supplies: list[Supply], request: Request, now: float) -> str:
     """What scaling is doing for a request that waits."""
-    pools = (pool for pool in fleet.pools.values() if offers(pool, request))
-    return "; ".join(note for pool in pools for note in _notes(pool, now))
+    able = (supply for supply in supplies if offers(supply, request))
+    return "; ".join(note for supply in able for note in notes(supply, now))
 
 
-def _notes(pool: Pool, now: float) -> list[str]:
-    name, notes = pool.type.name, []
-    if booting := pool.having(NodeState.BOOTING):
+def notes(supply: Supply, now: float) -> list[str]:
+    name, pool, found = supply.type.name, supply.pool, []
+    if booting := [member for member in supply.coming if member.state is NodeState.BOOTING]:
         delay = next((f" ({member.delay})" for member in booting if member.delay), "")
-        notes.append(f"{len(booting)} more of type {name} booting{delay}")
+        found.append(f"{len(booting)} more of type {name} booting{delay}")
+    if moving := len(supply.coming) - len(booting):
+        found.append(f"{moving} more of type {name} on the way, once drained of other work")
+    if not supply.room:
+        found.append(
+            f"{title(supply.cluster.name)} is at its limit of {supply.cluster.limit(name)} {name}"
+        )
+    elif pool is not None:
+        found += _provider_notes(pool, now)
+    elif supply.cluster.name != DEFAULT and not supply.options:
+        found.append(f"no node of type {name} is free")
+    return found
+
+
+def _provider_notes(pool: Pool, now: float) -> list[str]:
+    name, found = pool.type.name, []
     if not pool.reachable:
-        notes.append(f"the manager of {name} is not connected")
+        found.append(f"the manager of {name} is not connected")
     elif pool.error:
         wait = max(0.0, pool.retry_at - now)
-        notes.append(f"the last launch of {name} failed ({pool.error}), next in {wait:.0f} s")
+        found.append(f"the last launch of {name} failed ({pool.error}), next in {wait:.0f} s")
     elif len(pool.members) >= pool.maximum:
-        notes.append(f"type {name} is at its maximum of {pool.maximum}")
+        taken = sum(member.heading != DEFAULT for member in pool.members.values())
+        shared = f", with {taken} in virtual clusters" * bool(taken)
+        found.append(f"type {name} is at its maximum of {pool.maximum}{shared}")
     if pool.listing_error:
-        notes.append(f"the provider of {name} cannot list its nodes ({pool.listing_error})")
-    return notes
+        found.append(f"the provider of {name} cannot list its nodes ({pool.listing_error})")
+    return found

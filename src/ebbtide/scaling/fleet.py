@@ -1,6 +1,7 @@
 """The record of every node, from before its launch until its provider says that it is gone."""
 
 from collections import deque
+from collections.abc import Iterable
 from enum import StrEnum
 
 from msgspec import Struct, field
@@ -8,6 +9,7 @@ from msgspec import Struct, field
 from ebbtide.model.machine import NEVER
 from ebbtide.model.nodes import NodeInfo, NodeState, NodeType
 from ebbtide.model.status import Event
+from ebbtide.model.virtual import DEFAULT, VirtualCluster
 from ebbtide.scaling.policy import Policy
 
 MAX_EVENTS = 1000  # Older ones are dropped.
@@ -26,11 +28,12 @@ class Purpose(StrEnum):
     STOP = "stop"
     DOOMED = "doomed"  # Its provider is taking it away, so it is replaced at once.
     CONSOLIDATE = "consolidate"  # It stops if it gets empty before it is wanted again.
-    RESUME = "resume"  # The drain has been called off, and the node has yet to confirm that.
+    SERVE = "serve"  # It stays, in the cluster that it is heading for, once it has confirmed that.
 
 
 class Member(Struct, eq=False):
     id: str
+    type: str
     pool: "Pool | None"  # None for a node that was started by hand.
     state: NodeState
     since: float  # When it entered its state.
@@ -41,7 +44,11 @@ class Member(Struct, eq=False):
     deadline_at: float | None = None  # Of its drain.
     probed: bool = False  # The head has reached it at its address.
     purpose: Purpose = Purpose.STOP
-    term: int = 0  # How many of its drains have been called off.
+    term: int = 0  # How often it has been told to serve.
+    cluster: str = DEFAULT  # The virtual one that it is known to serve,
+    heading: str = DEFAULT  # the one that it should,
+    lender: str | None = None  # and the one that it is lent by, to that.
+    ordered: bool = False  # A manager may have been told to launch it.
     delay: str = ""  # What its provider says that its launch is waiting for.
     loose_since: float = NEVER  # Since when its leases would have fitted elsewhere.
 
@@ -50,6 +57,11 @@ class Member(Struct, eq=False):
         """Whether it is certain to go."""
         final = self.purpose in (Purpose.STOP, Purpose.DOOMED)
         return self.state is NodeState.STOPPING or (self.state is NodeState.DRAINING and final)
+
+    @property
+    def returning(self) -> bool:
+        """Whether its drain has been called off."""
+        return self.purpose is Purpose.SERVE and self.heading == self.cluster
 
     def deadline_s(self, now: float) -> float | None:
         return None if self.deadline_at is None else max(0.0, self.deadline_at - now)
@@ -70,8 +82,8 @@ class Pool(Struct, eq=False):
     error: str | None = None
     listing_error: str | None = None
     lifetime_s: float | None = None
+    absent_since: float = NEVER  # Of its manager.
     retiring: bool = False  # Its manager is about to stop.
-    over_since: float | None = None
     changed: bool = True  # Its manager needs new orders.
 
     @property
@@ -101,7 +113,11 @@ class Pool(Struct, eq=False):
 class Fleet:
     def __init__(self, cluster_id: str, policy: Policy, now: float) -> None:
         self.policy = policy
-        self.consolidate_at = now
+        self.clusters = {DEFAULT: VirtualCluster(DEFAULT, parent=None, divisible=True)}
+        self.changed_types: set[str] = set()
+        self.changed_clusters: set[str] = set()
+        self.over_since: dict[tuple[str, str], float] = {}  # By cluster and type: above a maximum.
+        self._children: dict[str | None, dict[str, VirtualCluster]] = {}
         self.members: dict[str, Member] = {}
         self.pools: dict[str, Pool] = {}
         self.events: deque[Event] = deque(maxlen=MAX_EVENTS)
@@ -110,10 +126,24 @@ class Fleet:
         self.count = 0  # Of all the nodes that there have ever been.
         self._started_at = now
 
+    def children(self, name: str) -> Iterable[VirtualCluster]:
+        return self._children.get(name, {}).values()
+
+    def set_cluster(self, name: str, cluster: VirtualCluster | None) -> None:
+        self.changed_clusters.add(name)
+        if cluster is None:
+            del self._children[self.clusters.pop(name).parent][name]
+            self._children.pop(name, None)
+            self.over_since = {key: at for key, at in self.over_since.items() if key[0] != name}
+        else:
+            self.clusters[name] = self._children.setdefault(cluster.parent, {})[name] = cluster
+
     def add(self, type_name: str, pool: Pool | None, reason: str, now: float) -> Member:
         self.count += 1
         node = f"{type_name}-{self.cluster_id}-{self.count}"
-        member = self.members[node] = Member(node, pool, NodeState.BOOTING, now, now, reason)
+        member = self.members[node] = Member(
+            node, type_name, pool, NodeState.BOOTING, now, now, reason
+        )
         if pool is not None:
             pool.members[node] = member
             self.move(member, NodeState.BOOTING, reason, now)

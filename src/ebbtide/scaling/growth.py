@@ -1,14 +1,15 @@
-"""Which nodes to launch: for a minimum, for waiting work, as replacements, and as spares."""
+"""Which nodes to gain: for a minimum, for waiting work, as replacements, and as spares."""
 
 import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from ebbtide.model.nodes import NodeState
 from ebbtide.model.shape import Shape
-from ebbtide.scaling.fleet import Member, Pool, Purpose
-from ebbtide.scaling.outlook import SETTLE_S, Outlook, offers
+from ebbtide.model.virtual import DEFAULT
+from ebbtide.scaling.fleet import Member, Purpose
+from ebbtide.scaling.outlook import SETTLE_S, Outlook, fits_type, offers
+from ebbtide.scaling.supply import Option, Source, Supply
 from ebbtide.scheduling import gangs, placement
 from ebbtide.scheduling.ledger import Account
 from ebbtide.scheduling.request import Request
@@ -18,29 +19,38 @@ LONGEST_NOTICE_S = 300.0
 
 
 def grow(outlook: Outlook) -> None:
-    draining = [n for pool in outlook.pools for n in pool.having(NodeState.DRAINING)]
-    resumable = [member for member in draining if not member.leaving]
-    for pool in outlook.pools:
-        _keep_minimum(outlook, pool, resumable)
-    if resumable or outlook.coming or outlook.overdue or any(outlook.may_launch.values()):
-        waiting = outlook.scheduler.waiting.values()
-        for request in sorted(waiting, key=lambda request: -request.shape.priority):
+    draining = [member for supply in outlook.supplies for member in supply.draining]
+    resumable = [member for member in draining if member.purpose is Purpose.CONSOLIDATE]
+    for supply in outlook.supplies:
+        _keep_minimum(outlook, supply, resumable)
+    options = any(s.allows(option) for s in outlook.supplies for option in s.options)
+    if resumable or outlook.coming or outlook.overdue or options:
+        for request in sorted(outlook.waiting, key=lambda request: -request.shape.priority):
             if not _resume_for(outlook, request, resumable):
                 _grow_for(outlook, request)
     for member in draining:
         if member.purpose is Purpose.DOOMED and outlook.now < member.since + LONGEST_NOTICE_S:
             _replace(outlook, member)
-    for pool in outlook.pools:
-        _keep_spares(outlook, pool)
+    for supply in outlook.supplies:
+        if supply.type.spare_nodes and supply.cluster.name == DEFAULT:
+            _keep_spares(outlook, supply)
 
 
-def _keep_minimum(outlook: Outlook, pool: Pool, resumable: list[Member]) -> None:
-    short = pool.minimum - len(pool.having(NodeState.BOOTING, NodeState.READY))
-    reason = f"the minimum is {pool.minimum}"
-    for member in [member for member in resumable if member.pool is pool][: max(0, short)]:
+def _keep_minimum(outlook: Outlook, supply: Supply, resumable: list[Member]) -> None:
+    short = supply.minimum - len(supply.ready) - len(supply.coming) + supply.borrowed
+    cluster = supply.cluster
+    reason = f"the minimum is {supply.minimum}"
+    if cluster.name != DEFAULT:
+        reason = f"{cluster.name} is guaranteed {cluster.guarantee(supply.type.name)}"
+    for member in [n for n in resumable if n.type == supply.type.name][: max(0, short)]:
         outlook.plan.resume[member], short = reason, short - 1
-    for _ in range(min(short, outlook.may_launch[pool])):
-        outlook.launch(pool, reason)
+
+    def adds_one(option: Option, _: Account) -> bool:
+        return option.source is not Source.LOAN and not (
+            option.member and option.member.lender == cluster.name
+        )
+
+    list(itertools.islice(outlook.gains(supply, adds_one, reason), max(0, short)))
 
 
 def _resume_for(outlook: Outlook, request: Request, resumable: list[Member]) -> bool:
@@ -49,30 +59,25 @@ def _resume_for(outlook: Outlook, request: Request, resumable: list[Member]) -> 
         account = outlook.scheduler.ledger.accounts[member.id]
         if any(placement.could_fit(account, shape) for shape in request.shapes):
             outlook.plan.resume[member] = f"work is waiting for {request}"
-            return member.purpose is Purpose.CONSOLIDATE or outlook.now < member.since + SETTLE_S
+            return True
     return False
 
 
 def _grow_for(outlook: Outlook, request: Request) -> None:
-    pools = [pool for pool in outlook.pools if offers(pool, request)]
-    if pools and request.gang is not None:
-        _grow_for_gang(
-            outlook, request, request.gang, _best_first(outlook, pools, request.shape, 1)
-        )
-    elif pools and outlook.reached(request.released_at + SETTLE_S):
-        count = _useful_leases(outlook, request, min(pool.boot_s for pool in pools))
-        _supply(outlook, request.shape, count, (), pools, f"work is waiting for {request}")
+    able = [supply for supply in outlook.supplies if offers(supply, request)]
+    if able and request.gang is not None:
+        _grow_for_gang(outlook, request, request.gang, _best_first(outlook, able, request.shape, 1))
+    elif able and outlook.reached(request.released_at + SETTLE_S):
+        count = _useful_leases(outlook, request, min(supply.boot_s for supply in able))
+        _supply(outlook, request.shape, count, (), able, f"work is waiting for {request}")
 
 
 def _replace(outlook: Outlook, member: Member) -> None:
     """Its actors and groups ask for room themselves. Its calls would only once cut off."""
-    ledger = outlook.scheduler.ledger
-    shapes = Counter(lease.shape for lease in ledger.accounts[member.id].leases.values())
-    for shape, count in shapes.items():
-        pools = [p for p in outlook.pools if placement.could_fit(Account.of_type(p.type), shape)]
-        if shape.kind == "task":
-            reason = f"{member.id} is being taken away"
-            _supply(outlook, shape, count, ledger.accounts.values(), pools, reason)
+    leases = outlook.scheduler.ledger.accounts[member.id].leases.values()
+    for shape, count in Counter(n.shape for n in leases if n.shape.kind == "task").items():
+        able = [supply for supply in outlook.supplies if fits_type(supply, shape)]
+        _supply(outlook, shape, count, outlook.present, able, f"{member.id} is being taken away")
 
 
 def _supply(
@@ -80,22 +85,21 @@ def _supply(
     shape: Shape,
     count: int,
     present: Iterable[Account],
-    pools: list[Pool],
+    able: list[Supply],
     reason: str,
 ) -> None:
-    def launches(chosen: Iterable[Pool]) -> Iterator[Account]:
-        for pool in _best_first(outlook, list(chosen), shape, count):
-            while outlook.may_launch[pool]:
-                yield outlook.launch(pool, reason)
+    def gains(chosen: Iterable[Supply]) -> Iterator[Account]:
+        for supply in _best_first(outlook, list(chosen), shape, count):
+            yield from outlook.gains(supply, lambda _, new: outlook.fits(new, shape), reason)
 
     # A type whose launches are overdue is counted on only when no other can help.
     slow = set(outlook.overdue.values())
     accounts = itertools.chain(
         present,
         list(outlook.coming),
-        launches(pool for pool in pools if pool not in slow),
+        gains(supply for supply in able if supply not in slow),
         outlook.overdue,
-        launches(pool for pool in pools if pool in slow),
+        gains(supply for supply in able if supply in slow),
     )
     while count and (account := next(accounts, None)):
         while count and outlook.fits(account, shape):
@@ -103,34 +107,40 @@ def _supply(
             count -= 1
 
 
-def _best_first(outlook: Outlook, pools: list[Pool], shape: Shape, count: int) -> list[Pool]:
+def _best_first(outlook: Outlook, able: list[Supply], shape: Shape, count: int) -> list[Supply]:
     """By rank and then by cost, but work starts no special node while a plainer one is as cheap."""
-    unasked = {pool: placement.unasked(Account.of_type(pool.type), shape) for pool in pools}
+    if len(able) < 2:
+        return able
+    unasked = {supply: placement.unasked(supply.account(None), shape) for supply in able}
 
-    def key(pool: Pool) -> tuple[object, ...]:
-        kind = pool.type
-        wasteful = any(unasked[p] < unasked[pool] and p.type.cost <= kind.cost for p in pools)
+    def key(supply: Supply) -> tuple[object, ...]:
+        kind = supply.type
+        wasteful = any(unasked[s] < unasked[supply] and s.type.cost <= kind.cost for s in able)
         served = min(count, *(kind.total.get(name, 0) // amount for name, amount in shape.needs))
-        return wasteful, outlook.policy.rank(kind), kind.cost / max(1, served), unasked[pool]
+        paid_for = any(option.source is Source.FREE for option in supply.options)
+        cost = 0.0 if paid_for else kind.cost / max(1, served)
+        return wasteful, outlook.fleet.policy.rank(kind), cost, not paid_for, unasked[supply]
 
-    return sorted(pools, key=key)
+    return sorted(able, key=key)
 
 
-def _grow_for_gang(outlook: Outlook, request: Request, gang: gangs.Gang, pools: list[Pool]) -> None:
-    """Launch what the group lacks beyond the room that there is, but never a part of that."""
-    slow = set(outlook.overdue.values())
-    pools = sorted(pools, key=lambda pool: pool in slow)
-    accounts = [*outlook.scheduler.ledger.accounts.values(), *outlook.coming]
-    imagined: dict[Account, Pool] = {}
-    for pool in pools:  # Each type joins the search only if those before it are not enough.
-        accounts += (account for account, owner in outlook.overdue.items() if owner is pool)
-        more = range(min(outlook.may_launch[pool], len(gang.shapes)))
-        imagined |= {outlook.imagine(pool): pool for _ in more}
+def _grow_for_gang(
+    outlook: Outlook, request: Request, gang: gangs.Gang, able: list[Supply]
+) -> None:
+    """Send for what the group lacks beyond the room that there is, but never a part of that."""
+    slow, accounts = set(outlook.overdue.values()), [*outlook.present, *outlook.coming]
+    imagined: dict[Account, tuple[Supply, Option]] = {}
+    for supply in sorted(able, key=lambda supply: supply in slow):
+        # Each type joins the search only if those before it are not enough.
+        accounts += (account for account, owner in outlook.overdue.items() if owner is supply)
+        each = (option for option in supply.options for _ in range(option.count))
+        lent = sum(option.count for option in supply.options if option.source is Source.LENT)
+        for option in itertools.islice(each, int(min(len(gang.shapes), supply.room + lent))):
+            imagined[outlook.imagine(supply, option)] = supply, option
         if chosen := gangs.plan([*accounts, *imagined], gang, outlook.rooms, costly=imagined):
             for shape, (account, _) in zip(gang.shapes, chosen, strict=True):
-                if account in imagined:
-                    reason = f"a group is waiting for {request}"
-                    outlook.launch(imagined.pop(account), reason, account)
+                if account in imagined and (found := imagined.pop(account))[0].allows(found[1]):
+                    outlook.take(*found, account, f"a group is waiting for {request}")
                 outlook.count_on(account, shape)
             return
 
@@ -144,13 +154,11 @@ def _useful_leases(outlook: Outlook, request: Request, boot_s: float) -> int:
     return max(0, min(missing, busy_for_a_boot - (request.wanted - missing)))
 
 
-def _keep_spares(outlook: Outlook, pool: Pool) -> None:
-    if not pool.type.spare_nodes:
-        return
-    ledger = outlook.scheduler.ledger
-    present = (ledger.accounts[member.id] for member in pool.having(NodeState.READY))
-    coming = (a for a, owner in (outlook.coming | outlook.overdue).items() if owner is pool)
-    unused = [a for a in (*present, *coming) if not a.leases and a not in outlook.rooms]
-    for _ in range(min(pool.type.spare_nodes - len(unused), outlook.may_launch[pool])):
-        unused.append(outlook.launch(pool, f"{pool.type.spare_nodes} are kept spare"))
-    outlook.rooms |= {account: dict(account.free) for account in unused[: pool.type.spare_nodes]}
+def _keep_spares(outlook: Outlook, supply: Supply) -> None:
+    spares, ledger = supply.type.spare_nodes, outlook.scheduler.ledger
+    present = (ledger.accounts[member.id] for member in supply.ready)
+    coming = (a for a, owner in (outlook.coming | outlook.overdue).items() if owner is supply)
+    unused = (a for a in (*present, *coming) if not (a.leases or a.on_loan or a in outlook.rooms))
+    more = outlook.gains(supply, lambda _, new: not new.on_loan, f"{spares} are kept spare")
+    kept = list(itertools.islice(itertools.chain(unused, more), spares))
+    outlook.rooms |= {account: dict(account.free) for account in kept}

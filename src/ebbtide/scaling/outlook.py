@@ -1,7 +1,7 @@
-"""The cluster as it would be under a plan. Nothing here changes the ledger."""
+"""One virtual cluster as it would be under a plan. Nothing here changes the ledger."""
 
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 from msgspec import Struct, field
 
@@ -9,8 +9,8 @@ from ebbtide.model.machine import NEVER
 from ebbtide.model.nodes import NodeState
 from ebbtide.model.resources import Amounts
 from ebbtide.model.shape import Shape
-from ebbtide.scaling.fleet import Member, Pool, Purpose
-from ebbtide.scaling.policy import Policy
+from ebbtide.scaling.fleet import Fleet, Member, Purpose
+from ebbtide.scaling.supply import RETURN_AFTER_S, Option, Source, Supply
 from ebbtide.scheduling import placement
 from ebbtide.scheduling.ledger import Account, Lease
 from ebbtide.scheduling.request import Request
@@ -22,7 +22,7 @@ SETTLE_S = 0.15
 
 
 class Plan(Struct):
-    launch: list[tuple[Pool, str]] = field(default_factory=list)
+    gain: list[tuple[Supply, Option, str]] = field(default_factory=list)
     remove: list[tuple[Member, str, Purpose]] = field(default_factory=list)
     resume: dict[Member, str] = field(default_factory=dict)  # Drains to call off.
     wake_at: float = NEVER
@@ -36,59 +36,72 @@ class Holds(Struct):
     may_move: Callable[[Lease], bool]  # Whether an actor or a bundle would mind another node.
 
 
-def offers(pool: Pool, request: Request) -> bool:
-    node = Account.of_type(pool.type)
-    return not request.shape.group and any(
-        placement.could_fit(node, shape) for shape in set(request.shapes)
-    )
+def fits_type(supply: Supply, shape: Shape) -> bool:
+    # Nodes that were started by hand may differ within a type.
+    samples = [None, *(() if supply.pool else (option.member for option in supply.options))]
+    return any(placement.could_fit(supply.account(member), shape) for member in samples)
+
+
+def offers(supply: Supply, request: Request) -> bool:
+    return not request.shape.group and any(fits_type(supply, s) for s in set(request.shapes))
 
 
 class Outlook:
     def __init__(
-        self, pools: list[Pool], policy: Policy, scheduler: Scheduler, holds: Holds, now: float
+        self,
+        supplies: list[Supply],
+        present: Collection[Account],
+        waiting: list[Request],
+        fleet: Fleet,
+        scheduler: Scheduler,
+        holds: Holds,
+        now: float,
     ) -> None:
-        self.pools = pools
-        self.policy = policy
+        self.supplies = supplies
+        self.present = present
+        self.waiting = waiting
+        self.fleet = fleet
         self.scheduler = scheduler
         self.holds = holds
         self.now = now
         self.plan = Plan()
         self.rooms: dict[Account, Amounts] = {}  # What is left where work is counted on.
-        self.coming: dict[Account, Pool] = {}  # Booting nodes, and those that this plan launches.
-        self.overdue: dict[Account, Pool] = {}  # Booting for so long that they may never come.
-        self.may_launch = {pool: self._may_launch(pool) for pool in pools}
+        self.coming: dict[Account, Supply] = {}  # On the way, or sent for by this plan.
+        self.overdue: dict[Account, Supply] = {}  # Booting for so long that they may never come.
         self._ids = itertools.count()
-        for pool in pools:
-            for member in pool.having(NodeState.BOOTING):
-                late = self.reached(member.since + pool.patience_s)
-                account = Account.of_type(pool.type, member.id)
-                (self.overdue if late else self.coming)[account] = pool
+        for supply in supplies:
+            self.reached(supply.pool.retry_at if supply.pool else 0.0)
+            for member in supply.coming:
+                account = supply.account(member, on_loan=member.lender is not None)
+                if member.state is NodeState.BOOTING:
+                    late = self.reached(member.since + supply.patience_s)
+                    (self.overdue if late else self.coming)[account] = supply
+                elif not self.reached((member.deadline_at or member.since) + RETURN_AFTER_S):
+                    self.coming[account] = supply  # Past that, its old work may last any time.
 
     def reached(self, moment: float) -> bool:
         if moment > self.now:
             self.plan.wake_at = min(self.plan.wake_at, moment)
         return moment <= self.now
 
-    def _may_launch(self, pool: Pool) -> int:
-        if not pool.reachable or not self.reached(pool.retry_at):
-            return 0
-        # Neither a node that is being taken away, nor one that cannot leave until there is
-        # another, may block that other's launch.
-        excused = (
-            member
-            for member in pool.having(NodeState.DRAINING, NodeState.STOPPING)
-            if member.purpose is Purpose.DOOMED or member.id in self.holds.moving
-        )
-        return max(0, pool.maximum - len(pool.members) + sum(1 for _ in excused))
+    def imagine(self, supply: Supply, option: Option) -> Account:
+        name = f"imagined {next(self._ids)}"
+        return supply.account(option.member, name, on_loan=option.source is Source.LOAN)
 
-    def imagine(self, pool: Pool) -> Account:
-        return Account.of_type(pool.type, f"imagined {next(self._ids)}")
-
-    def launch(self, pool: Pool, reason: str, account: Account | None = None) -> Account:
-        self.may_launch[pool] -= 1
-        self.plan.launch.append((pool, reason))
-        self.coming[account := account or self.imagine(pool)] = pool
+    def take(self, supply: Supply, option: Option, account: Account, reason: str) -> Account:
+        option.count -= 1
+        supply.room -= option.source is not Source.LENT
+        self.plan.gain.append((supply, option, reason))
+        self.coming[account] = supply
         return account
+
+    def gains(
+        self, supply: Supply, suits: Callable[[Option, Account], bool], reason: str
+    ) -> Iterator[Account]:
+        """Each one that is drawn from this is added to the plan."""
+        for option in supply.options:
+            while supply.allows(option) and suits(option, account := self.imagine(supply, option)):
+                yield self.take(supply, option, account, reason)
 
     def fits(self, account: Account, shape: Shape) -> bool:
         return placement.refusal(account, shape, self.rooms.get(account)) is None

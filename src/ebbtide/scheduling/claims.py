@@ -1,35 +1,54 @@
 """Which leases to recall for work that does not fit, and which room to keep for it meanwhile.
 
-A recall ends a lease between calls, so it costs no work. Claims are worked out afresh in every
-pass: nothing is stored, so nothing can be left reserved for work that has gone.
+A recall ends a lease between calls, so it costs no work; only what is `preemptible` is ever cut
+off. Claims are worked out afresh in every pass, so nothing can be left reserved for work that has
+gone. Room that is kept has a *gap*: the time until its last victim ends, which short work may fill.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 
+from msgspec import Struct, field
+
 from ebbtide.model import resources
 from ebbtide.model.resources import Amounts
 from ebbtide.model.shape import Shape, root_of
 from ebbtide.scheduling import gangs, placement
-from ebbtide.scheduling.ledger import Account, Lease, Ledger, RequestKey
-from ebbtide.scheduling.request import TURN_S, Request
+from ebbtide.scheduling.ledger import Account, Lease, Ledger, RequestKey, User
+from ebbtide.scheduling.request import REVIEW_S, TURN_S, Request
 
 # Each claim looks at every lease. Those past the limit are made once the first have been met.
 MAX_CLAIMS_PER_PASS = 64
+# A call of unknown length is expected to go on for this part of the time that it has been awaited.
+OVERRUN = 0.1
 _EPSILON = 1e-9
 
 
+class Tenure(Struct):
+    """What outlasts a pass."""
+
+    notice_s: float  # Before a preemptible lease is cut off.
+    granted_at: dict[int, float] = field(default_factory=dict)
+    preempted: set[int] = field(default_factory=set)  # Those that have been given notice.
+
+
 class Claims:
-    def __init__(self, ledger: Ledger, requests: Mapping[RequestKey, Request], now: float) -> None:
+    def __init__(
+        self, ledger: Ledger, requests: Mapping[RequestKey, Request], tenure: Tenure, now: float
+    ) -> None:
         self._ledger = ledger
         self._requests = requests
+        self._tenure = tenure
         self._now = now
         self._budget = MAX_CLAIMS_PER_PASS
         self._after: dict[Account, Amounts] = {}  # What will be free once every claim is met.
+        self._gaps: dict[Account, float] = {}
+        self._taken: set[int] = set()
         self._held_change: dict[RequestKey, int] = {}
-        self._used_change: dict[str, Amounts] = {}
+        self._used_change: dict[str | User | None, Amounts] = {}
         self.rooms: dict[Account, Amounts] = {}  # What others may take now, where there is a claim.
         self.recalls: dict[str, set[int]] = {}
+        self.preempted: set[int] = set()
         self.claimants: dict[RequestKey, str] = {}
 
     def starving(self, request: Request) -> bool:
@@ -38,6 +57,13 @@ class Claims:
         return (
             request.key not in self._ledger.held and self._now >= request.unserved_since + patience
         )
+
+    def rooms_for(self, request: Request) -> placement.Rooms:
+        """Work that will be over before the room is needed may use all that is free."""
+        length = request.length_s + REVIEW_S
+        if length > max(self._gaps.values(), default=0.0):
+            return self.rooms
+        return {a: room for a, room in self.rooms.items() if length > self._gaps[a]}
 
     def granted(self, lease: Lease, account: Account) -> None:
         for rooms in (self._after, self.rooms):
@@ -55,11 +81,11 @@ class Claims:
         while self._held(request) < request.wanted and self._budget > 0:
             if not self._claim(request, shape, accounts, by_turn=self._held(request) == 0):
                 break
-        if self.starving(request):
+        if self.starving(request) and request.key in self.claimants:
             # The first victims may be in long calls, so try one more node as the wait doubles.
             for _ in range(int(math.log2((self._now - request.unserved_since) / TURN_S + 1)) - 1):
                 accounts = [account for account in accounts if account not in self.rooms]
-                self._claim(request, shape, accounts, by_turn=True)
+                self._claim(request, shape, accounts, by_turn=True, extra=True)
 
     def _stake_gang(self, request: Request, gang: gangs.Gang, accounts: Sequence[Account]) -> None:
         """Nothing is claimed for a group unless all of it would then fit."""
@@ -75,15 +101,21 @@ class Claims:
             self._claim(request, shape, [account], by_turn=True)
 
     def _claim(
-        self, request: Request, shape: Shape, accounts: list[Account], by_turn: bool
+        self,
+        request: Request,
+        shape: Shape,
+        accounts: list[Account],
+        by_turn: bool,
+        extra: bool = False,
     ) -> bool:
+        """An `extra` claim is one of several for the same lease, so it kills nothing."""
         self._budget -= 1
         by_turn = by_turn and self.starving(request)
         found = ((self._victims(request, shape, a, by_turn), a) for a in accounts)
         options = [(victims, account) for victims, account in found if victims is not None]
         if not options:
             return False
-        victims, account = min(options, key=lambda option: self._cost(option[0]))
+        victims, account = min(options, key=lambda option: self._cost(option[0], request))
         after = self._after.setdefault(account, dict(account.free))
         for lease in victims:
             resources.add(after, lease.needs)
@@ -91,7 +123,15 @@ class Claims:
         placement.take(after, shape)
         self._count(request.key, shape.needs, 1)
         self.rooms[account] = {name: min(n, account.free[name]) for name, n in after.items()}
-        self.recalls.setdefault(account.node, set()).update(lease.id for lease in victims)
+        gap = max((self._remaining_s(lease, request) for lease in victims), default=0.0)
+        gap = self._gaps[account] = min(gap, self._gaps.get(account, math.inf))
+        self._taken.update(lease.id for lease in victims)
+        recalls = self.recalls.setdefault(account.node, set())
+        for lease in victims:
+            if self._length_s(lease) + REVIEW_S > gap:
+                recalls.add(lease.id)
+                if _preempts(request, lease) and not extra:
+                    self.preempted.add(lease.id)
         self.claimants.setdefault(request.key, account.name)
         return True
 
@@ -99,67 +139,112 @@ class Claims:
         self, request: Request, shape: Shape, account: Account, by_turn: bool
     ) -> list[Lease] | None:
         room = dict(self._after.get(account, account.free))
-        tasks = [lease for lease in account.leases.values() if lease.shape.kind == "task"]
-        tasks.sort(key=lambda lease: self._cost([lease]))
+        leases = [
+            n for n in account.leases.values() if n.shape.kind == "task" or n.shape.preemptible
+        ]
+        leases.sort(key=lambda lease: (self._cost([lease], request), -_cover(lease.shape, shape)))
         victims: list[Lease] = []
         while lacking := placement.refusal(account, shape, room):
-            helpful = (n for n in tasks if n.shape.amount(lacking.subject))
+            helpful = (n for n in leases if n.shape.amount(lacking.subject))
             lease = next((n for n in helpful if self._yields(n, request, by_turn)), None)
             if lease is None:
                 break
-            tasks.remove(lease)
+            leases.remove(lease)
             victims.append(lease)
             resources.add(room, lease.needs)
             self._count(lease.request, lease.shape.needs, -1)
         for lease in victims:
             self._count(lease.request, lease.shape.needs, 1)
-        return None if lacking else victims
+        if lacking:
+            return None
+        for lease in victims[-2::-1]:  # A later one may have made an earlier one needless.
+            resources.add(room, lease.needs, -1)
+            if placement.refusal(account, shape, room):
+                resources.add(room, lease.needs)
+            else:
+                victims.remove(lease)
+        return victims
 
     def _yields(self, lease: Lease, claimant: Request, by_turn: bool) -> bool:
         holder = self._requests.get(lease.request)
-        if holder is claimant or lease.shape.kind != "task" or lease.id in claimant.lineage:
+        if holder is claimant or lease.id in claimant.lineage or lease.id in self._taken:
             return False
-        if lease.id in self.recalls.get(lease.node, ()):
-            return False
+        if lease.shape.kind != "task":
+            return _preempts(claimant, lease)
         # A task that waits for others will not end before they do, so room kept for it is wasted.
         if any(loan.lease == lease.id for loan in self._ledger.account_of(lease).loans):
-            return False
+            return _preempts(claimant, lease)
         if holder is None or self._held(holder) > holder.wanted:
             return True
         if holder.shape.priority != claimant.shape.priority:
             return holder.shape.priority < claimant.shape.priority
         if self._now < holder.protected_until and self._held(holder) == 1:
             return False
-        if by_turn:
+        theirs, ours = (self._ledger.user_of.get(party.root) for party in (holder, claimant))
+        if by_turn and (not theirs or not ours or ours.debt <= max(0.0, theirs.debt)):
             return True
-        same_root = holder.root == claimant.root
-        if same_root and holder.shape.depth > claimant.shape.depth:
+        if holder.root == claimant.root and holder.shape.depth > claimant.shape.depth:
             return False
         # Only a swap that leaves the holder no poorer than the claimant, so none is swapped back.
-        return self._share(holder, -1, same_root) + _EPSILON >= self._share(claimant, 1, same_root)
+        return self._share(holder, -1, claimant) + _EPSILON >= self._share(claimant, 1, holder)
 
-    def _share(self, request: Request, change: int, alone: bool) -> float:
-        amounts: Amounts = {}
-        if alone:
-            change += self._held(request)
+    def _share(self, request: Request, change: int, rival: Request) -> float:
+        """Of its user, its root client or itself: the first that sets it apart from the rival."""
+        ledger, amounts, weight, debt = self._ledger, {}, 1.0, 0.0
+        user, other = ledger.user_of.get(request.root), ledger.user_of.get(rival.root)
+        party: str | User | None = None
+        if user and other and user is not other:
+            party, amounts, weight, debt = user, dict(user.used), user.weight, user.debt
+        elif request.root != rival.root:
+            party, amounts = request.root, dict(ledger.used.get(request.root, {}))
         else:
-            amounts.update(self._ledger.used.get(request.root, {}))
-            resources.add(amounts, tuple(self._used_change.get(request.root, {}).items()))
+            change += self._held(request)
+        if party is not None:
+            resources.add(amounts, tuple(self._used_change.get(party, {}).items()))
         resources.add(amounts, request.shape.needs, change)
-        return self._ledger.share(amounts)
+        return (ledger.share(amounts, request.shape.cluster) + debt) / weight
 
-    def _cost(self, victims: list[Lease]) -> tuple[float, int]:
-        """How long the victims are likely to take to end, and then how many they are."""
-        longest = 0.0
+    def _cost(self, victims: list[Lease], claimant: Request) -> tuple[float, int, int]:
+        """How long the victims are likely to take to end, how many may be killed, and all."""
+        longest, kills = 0.0, 0
         for lease in victims:
-            holder = self._requests.get(lease.request)
-            if holder is not None and self._held(holder) <= holder.wanted:
-                longest = max(longest, math.inf if holder.duration_s is None else holder.duration_s)
-        return longest, len(victims)
+            holder, seconds = self._requests.get(lease.request), math.inf
+            if lease.shape.kind == "task" and not (holder and self._held(holder) <= holder.wanted):
+                continue
+            if holder is not None and holder.duration_s is not None:
+                seconds = holder.duration_s
+            if _preempts(claimant, lease) and seconds > self._tenure.notice_s:
+                seconds = self._tenure.notice_s
+                kills += lease.id not in self._tenure.preempted
+            longest = max(longest, seconds)
+        return longest, kills, len(victims)
+
+    def _length_s(self, lease: Lease) -> float:
+        holder = self._requests.get(lease.request)
+        return math.inf if holder is None else holder.length_s
+
+    def _remaining_s(self, lease: Lease, claimant: Request) -> float:
+        """How long the call that is running under it can be expected to go on."""
+        holder = self._requests.get(lease.request)
+        if holder is None or _preempts(claimant, lease):
+            return 0.0
+        usual = min(holder.duration_s or math.inf, lease.shape.timeout or math.inf)
+        declared = self._tenure.granted_at.get(lease.id, -math.inf) + usual - self._now
+        guess = OVERRUN * (self._now - claimant.unserved_since) * self.starving(claimant)
+        return max(declared if math.isfinite(declared) else 0.0, guess * (holder.length_s > guess))
 
     def _held(self, request: Request) -> int:
         return self._ledger.held[request.key] + self._held_change.get(request.key, 0)
 
     def _count(self, key: RequestKey, needs: resources.Needs, change: int) -> None:
         self._held_change[key] = self._held_change.get(key, 0) + change
-        resources.add(self._used_change.setdefault(root_of(key[0]), {}), needs, change)
+        for party in (root := root_of(key[0]), self._ledger.user_of.get(root)):
+            resources.add(self._used_change.setdefault(party, {}), needs, change)
+
+
+def _preempts(claimant: Request, lease: Lease) -> bool:
+    return lease.shape.preemptible and lease.shape.priority < claimant.shape.priority
+
+
+def _cover(victim: Shape, shape: Shape) -> float:
+    return sum(min(1.0, victim.amount(name) / amount) for name, amount in shape.needs)

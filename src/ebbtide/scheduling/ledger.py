@@ -4,7 +4,7 @@ A lease is charged to an account: a node's, or that of the bundle that it is cut
 can be overdrawn, and only against what waiting tasks have lent.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -62,7 +62,10 @@ class Account(Struct, eq=False):
     open: bool = True
     resumable: bool = False  # It is closed by a drain that can be called off.
     reachable: bool = True  # False while a node is out of touch but not yet given up.
-    pool: str | None = None  # For a node: its type, if it has a manager,
+    cluster: str = ""
+    on_loan: bool = False  # So it takes only tasks that allow a retry.
+    type: str = ""  # For a node: its type,
+    pool: str | None = None  # the same if it has a manager,
     rank: tuple[float, ...] = ()  # the policy's liking for that type,
     time_left_s: float = NEVER  # and the longest call that it can still see through.
     host: "Account | None" = None  # For a bundle: its node's account,
@@ -101,6 +104,17 @@ class Account(Struct, eq=False):
         return sum(n.cpu for n in self.loans if shape.kind == "actor" or n.depth < shape.depth)
 
 
+class User(Struct, eq=False):
+    """One user's work in one virtual cluster."""
+
+    name: str
+    cluster: str
+    weight: float
+    roots: int = 0
+    used: Amounts = field(default_factory=dict)
+    debt: float = 0.0
+
+
 def bundle_total(needs: Needs) -> Amounts:
     return dict(needs) | {PROCESSES: resources.PROCESSES_PER_NODE}
 
@@ -113,17 +127,47 @@ class Ledger:
         self.on_node: dict[str, dict[int, Lease]] = {}  # Those within bundles too.
         self.held: Counter[RequestKey] = Counter()
         self.used: dict[str, Amounts] = {}  # By root client.
-        self.total: Amounts = {}
+        self.users: dict[tuple[str, str], User] = {}
+        self.user_of: dict[str, User] = {}  # By root client.
+        self.by_cluster: dict[str, dict[Account, None]] = {}
+        self._totals: defaultdict[str, Amounts] = defaultdict(dict)
+
+    def enrol(self, root: str, name: str, cluster: str, weight: float) -> None:
+        user = self.user_of[root] = self.users.setdefault((name, cluster), User(name, cluster, 1))
+        user.roots, user.weight = user.roots + 1, weight
+        resources.add(user.used, tuple(self.used.get(root, {}).items()))
+
+    def disenrol(self, root: str) -> None:
+        user = self.user_of.pop(root)
+        user.roots -= 1
+        resources.add(user.used, tuple(self.used.get(root, {}).items()), -1)
+        if not user.roots:
+            del self.users[user.name, user.cluster]
 
     def add_node(self, account: Account) -> None:
         assert account.node not in self.accounts and not account.leases, account
         self.accounts[account.node], self.on_node[account.node] = account, {}
-        resources.add(self.total, tuple(account.total.items()))
+        self._list(account)
 
     def remove_node(self, node: str) -> None:
         account = self.accounts.pop(node)
         assert not self.on_node.pop(node), account
-        resources.add(self.total, tuple(account.total.items()), -1)
+        self._unlist(account)
+
+    def reassign(self, account: Account, cluster: str, on_loan: bool) -> None:
+        self._unlist(account)
+        account.cluster, account.on_loan = cluster, on_loan
+        self._list(account)
+
+    def _list(self, account: Account) -> None:
+        self.by_cluster.setdefault(account.cluster, {})[account] = None
+        resources.add(self._totals[account.cluster], tuple(account.total.items()))
+
+    def _unlist(self, account: Account) -> None:
+        del self.by_cluster[account.cluster][account]
+        resources.add(self._totals[account.cluster], tuple(account.total.items()), -1)
+        if not self.by_cluster[account.cluster]:
+            del self.by_cluster[account.cluster], self._totals[account.cluster]
 
     def account_of(self, lease: Lease) -> Account:
         return self.accounts[lease.node] if lease.within is None else self.bundles[lease.within]
@@ -198,14 +242,16 @@ class Ledger:
         if account.host is not None:  # Its resources are counted in the bundle; its process is not.
             account.host.free[PROCESSES] -= times
             return
+        if user := self.user_of.get(kin[0]):
+            resources.add(user.used, lease.shape.needs, times)
         used = self.used.setdefault(kin[0], {})
         resources.add(used, lease.shape.needs, times)
         if not any(used.values()):
             del self.used[kin[0]]
 
-    def share(self, amounts: Amounts) -> float:
+    def share(self, amounts: Amounts, cluster: str) -> float:
         """The largest fraction of any one resource of the cluster that `amounts` make up."""
-        total = self.total
+        total = self._totals.get(cluster, {})
         return max((n / total[name] for name, n in amounts.items() if total.get(name)), default=0)
 
     def check(self) -> None:
@@ -227,6 +273,12 @@ class Ledger:
         assert dict(self.held) == Counter(lease.request for lease in self.leases.values())
         users = {n.kin[0] for n in self.leases.values() if n.within is None and n.shape.needs}
         assert self.used.keys() == users
+        listed = [(a, name) for name, accounts in self.by_cluster.items() for a in accounts]
+        assert len(listed) == len(self.accounts) and all(a.cluster == name for a, name in listed)
+        for user in self.users.values():
+            theirs = (n for n in self.leases.values() if self.user_of.get(n.kin[0]) is user)
+            cpu = sum(n.shape.amount(CPU) for n in theirs if n.within is None)
+            assert user.used.get(CPU, 0) == cpu, f"the use of {user.name} is miscounted"
 
 
 def _remaining(total: Amounts, leases: Iterable[Lease]) -> Amounts:

@@ -1,12 +1,13 @@
 """Filter, then score. The filter that refuses a node is also what explains the refusal."""
 
 from collections.abc import Iterable, Mapping
-from enum import IntEnum
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 from ebbtide.model import resources
 from ebbtide.model.resources import CPU, GPU, PROCESSES, Amounts, Needs
 from ebbtide.model.shape import Shape
+from ebbtide.model.virtual import title
 from ebbtide.scheduling.ledger import Account
 
 # What may be taken on the accounts that it names, in place of all that is free there.
@@ -16,14 +17,16 @@ Rooms = Mapping[Account, Amounts]
 class Cause(IntEnum):
     """In the order of the checks: a later cause is nearer to a fit."""
 
-    ELSEWHERE = 1
-    LABEL = 2
-    TOO_SMALL = 3
-    EXPIRING = 4
-    DRAINING = 5
-    UNREACHABLE = 6
-    FULL = 7
-    FRAGMENTED = 8
+    FOREIGN = auto()
+    ELSEWHERE = auto()
+    LABEL = auto()
+    TOO_SMALL = auto()
+    ON_LOAN = auto()
+    EXPIRING = auto()
+    DRAINING = auto()
+    UNREACHABLE = auto()
+    FULL = auto()
+    FRAGMENTED = auto()
 
 
 class Refusal(NamedTuple):
@@ -33,6 +36,9 @@ class Refusal(NamedTuple):
 
 def refusal(account: Account, shape: Shape, room: Amounts | None = None) -> Refusal | None:
     """Why the shape does not fit in `room`, which is by default all that the account has free."""
+    node = account.host or account
+    if shape.cluster != node.cluster:
+        return Refusal(Cause.FOREIGN)
     if shape.node not in (None, account.node) or shape.bundle not in (None, account.bundle):
         return Refusal(Cause.ELSEWHERE)
     for key, value in shape.labels:
@@ -48,12 +54,14 @@ def refusal(account: Account, shape: Shape, room: Amounts | None = None) -> Refu
             short = short or Refusal(Cause.FULL, name)
         elif name == GPU and resources.pick_cards(room, amount) is None:
             short = short or Refusal(Cause.FRAGMENTED, name)
-    if shape.timeout > (account.host or account).time_left_s:
+    if node.on_loan and (shape.once or shape.kind != "task"):
+        return Refusal(Cause.ON_LOAN)
+    if shape.timeout > node.time_left_s:
         return Refusal(Cause.EXPIRING)
     # A draining node still runs the children of its waiting tasks, or those could never finish.
     if not account.open and not (credit and shape.kind == "task"):
         return Refusal(Cause.DRAINING)
-    if not (account.host or account).reachable:
+    if not node.reachable:
         return Refusal(Cause.UNREACHABLE)
     if account.host is not None and account.host.free[PROCESSES] < 1:
         return Refusal(Cause.FULL, PROCESSES)
@@ -87,7 +95,7 @@ def choose(accounts: Iterable[Account], shape: Shape, root: str, rooms: Rooms) -
     kin, weightless = (root, shape), shape.kind == "actor" and not shape.amount(CPU)
 
     def score(account: Account) -> tuple[object, ...]:
-        lead = (not account.open, account.node != shape.near)
+        lead = (not account.open, account.on_loan, account.node != shape.near)
         if weightless:  # Packing would put every one of them on one node.
             return *lead, account.rank, account.actors, -slack(account, shape)
         if shape.placement == "spread":
@@ -128,7 +136,8 @@ def _in_words(why: Refusal | None, accounts: list[Account], shape: Shape) -> str
         case (Cause.ELSEWHERE, _) if shape.bundle is not None:
             return f"the group has no bundle {shape.bundle}" + " on that node" * bool(shape.node)
         case (Cause.ELSEWHERE, _):
-            return f"there is no node {shape.node}" + " in the group" * bool(shape.group)
+            where = "the group" if shape.group else title(shape.cluster) if shape.cluster else ""
+            return f"there is no node {shape.node}" + f" in {where}" * bool(where)
         case (Cause.LABEL, label):
             return f"the label {label} is not on {places}"
         case (Cause.TOO_SMALL, name):
@@ -139,6 +148,8 @@ def _in_words(why: Refusal | None, accounts: list[Account], shape: Shape) -> str
                 0, *((a.host if name == PROCESSES and a.host else a).free[name] for a in accounts)
             )
             return f"the most free on {places} is {resources.describe_amount(name, most)}"
+        case (Cause.ON_LOAN, _):
+            return f"{places} can be taken back, and so takes only tasks that allow a retry"
         case (Cause.EXPIRING, _):
             left = max((account.host or account).time_left_s for account in accounts)
             return f"its timeout is too long for the {left:.0f} s left to {places}"

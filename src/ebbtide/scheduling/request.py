@@ -1,5 +1,7 @@
 """One owner's demand for leases of one shape, or for the bundles of a group."""
 
+import math
+
 from msgspec import Struct
 
 from ebbtide.model.shape import Shape, root_of
@@ -8,6 +10,7 @@ from ebbtide.scheduling.ledger import RequestKey
 
 # Work that has held nothing for this long takes a turn, and keeps what it gets for as long.
 TURN_S = 1.0
+REVIEW_S = TURN_S / 4  # How often claims are worked out again while time alone could change them.
 
 
 class Request(Struct, eq=False):
@@ -34,6 +37,12 @@ class Request(Struct, eq=False):
     @property
     def root(self) -> str:
         return root_of(self.key[0])
+
+    @property
+    def length_s(self) -> float:
+        """The longest that one of its calls is likely to take."""
+        measured = math.inf if self.duration_s is None else 2 * self.duration_s
+        return min(self.shape.timeout or math.inf, measured)
 
     @property
     def line(self) -> object:

@@ -17,20 +17,22 @@ from ebbtide.model.messages import Loan, Want
 from ebbtide.model.nodes import NodeType
 from ebbtide.model.shape import Shape
 from ebbtide.scheduling import gangs, placement
-from ebbtide.scheduling.claims import Claims
+from ebbtide.scheduling.claims import Claims, Tenure
 from ebbtide.scheduling.ledger import Account, Lease, Ledger, RequestKey
 from ebbtide.scheduling.offers import Offers
-from ebbtide.scheduling.request import TURN_S, Request
+from ebbtide.scheduling.request import REVIEW_S, TURN_S, Request
+from ebbtide.scheduling.shares import Shares
 
 Queue = dict[RequestKey, Request]
 Grant = tuple[Request, list[Lease]]
-_Rank = tuple[int, bool, float, int, float, float, int, RequestKey]
+_Rank = tuple[int, bool, float, float, int, float, float, int, RequestKey]
 
 
 class Scheduler:
-    def __init__(self, lease_ids: Iterator[int] | None = None) -> None:
+    def __init__(self, lease_ids: Iterator[int] | None = None, notice_s: float = 0.0) -> None:
         self.ledger = Ledger()
         self.offers = Offers(self.ledger)
+        self.tenure = Tenure(notice_s)
         self.requests: Queue = {}
         self.ready: Queue = {}
         self.waiting: Queue = {}
@@ -39,6 +41,7 @@ class Scheduler:
         self.wake_at = NEVER
         self.verdicts_changed: set[str] = set()  # Owners whose infeasible shapes have changed.
         self.vacated: list[Lease] = []  # Resident leases that have ended, for their owners to see.
+        self._shares = Shares(self.ledger)
         self._claimants: dict[RequestKey, str] = {}
         self._by_owner: dict[str, set[RequestKey]] = {}
         self._by_group: dict[str, Queue] = {}
@@ -57,7 +60,7 @@ class Scheduler:
 
     def places_for(self, shape: Shape) -> Sequence[Account]:
         if shape.group is None:
-            return list(self.ledger.accounts.values())
+            return list(self.ledger.by_cluster.get(shape.cluster, ()))
         return self._bundles.get(shape.group, ())
 
     # Demand
@@ -101,6 +104,17 @@ class Scheduler:
         self.offers.types[node_type.name] = node_type, maximum
         self._judge_again(self.infeasible, self.waiting)
 
+    def remove_type(self, name: str) -> None:
+        self.offers.types.pop(name, None)
+        self._judge_again(self.waiting)
+
+    def set_cluster(self, name: str, limits: dict[str, int] | None) -> None:
+        if limits is None:
+            del self.offers.clusters[name]
+        else:
+            self.offers.clusters[name] = limits
+        self._judge_again({k: r for k, r in self.requests.items() if r.shape.cluster == name})
+
     def set_group(self, group: str, bundles: list[Shape] | None, places: list[Account]) -> None:
         """What a group consists of, or None once it has gone, and which bundles can be used."""
         if bundles is None:
@@ -118,10 +132,11 @@ class Scheduler:
         account.open, account.resumable = False, resumable
         self._judge_again(self.waiting)
 
-    def open_node(self, node: str) -> None:
+    def open_node(self, node: str, cluster: str, on_loan: bool) -> None:
         account = self.ledger.accounts[node]
         account.open, account.resumable = True, False
-        self._judge_again(self.infeasible)
+        self.ledger.reassign(account, cluster, on_loan)
+        self._judge_again(self.infeasible, self.waiting)
 
     def set_time_left(self, node: str, seconds: float) -> None:
         """Leases whose next call could outlast the node are recalled."""
@@ -163,6 +178,7 @@ class Scheduler:
     def release(self, lease_id: int, now: float) -> None:
         self._due = True
         for lease in self.ledger.release(lease_id):
+            self.tenure.granted_at.pop(lease.id, None)
             if lease.shape.kind != "task":
                 self.vacated.append(lease)
             elif request := self.requests.get(lease.request):
@@ -176,7 +192,8 @@ class Scheduler:
         if not self._due and now < self.wake_at:
             return []
         self._sort_ready()
-        claims = Claims(self.ledger, self.requests, now)
+        self._shares.accrue(now)
+        claims = Claims(self.ledger, self.requests, self.tenure, now)
         heap = [self._rank(next(iter(line.values())), claims) for line in self._lines.values()]
         claimed: dict[object, Iterator[Request]] = {}
         heapq.heapify(heap)
@@ -184,7 +201,8 @@ class Scheduler:
         full: set[object] = set()  # Room only shrinks during a pass, so a refusal stands.
         while heap:
             request = self.requests[heapq.heappop(heap)[-1]]
-            places, wish = self.places_for(request.shape), request.gang or request.shape
+            places = self.places_for(request.shape)
+            wish = request.gang or request.shape, request.length_s if claims.rooms else 0
             leases = None if wish in full else self._try(request, places, claims, now)
             if leases is None:
                 full.add(wish)
@@ -212,12 +230,13 @@ class Scheduler:
         if request.gang is not None:
             chosen = gangs.plan(places, request.gang, claims.rooms)
         else:
-            best = placement.choose(places, request.shape, request.root, claims.rooms)
-            room = best and claims.rooms.get(best, best.free)
+            rooms = claims.rooms_for(request)
+            best = placement.choose(places, request.shape, request.root, rooms)
+            room = best and rooms.get(best, best.free)
             chosen = [(best, placement.cards_for(request.shape, room))] if best and room else None
         if not chosen:
             return None
-        if claims.starving(request):
+        if claims.starving(request) and chosen[0][0] not in claims.rooms:
             request.protected_until = now + TURN_S
         leases = []
         for shape, (account, cards) in zip(request.shapes, chosen, strict=True):
@@ -226,6 +245,8 @@ class Scheduler:
             )
             self.ledger.grant(lease)
             claims.granted(lease, account)
+            if shape.kind == "task":
+                self.tenure.granted_at[lease.id] = now
             if account.overdrafts:
                 self._overdrawn[account] = None
             leases.append(lease)
@@ -234,6 +255,8 @@ class Scheduler:
     def _conclude(self, claims: Claims, now: float) -> None:
         self._due = False
         self.recalls, self._claimants = claims.recalls, claims.claimants
+        self.tenure.preempted = claims.preempted
+        self._shares.review(next(iter(line.values())) for line in self._lines.values())
         self._emptying = {a: None for a in self._emptying if not a.open and a.leases}
         for account in self._emptying:
             tasks = (lease.id for lease in account.leases.values() if lease.shape.kind == "task")
@@ -248,18 +271,25 @@ class Scheduler:
                 del self._outlasting[node]
         unserved = any(key not in self.ledger.held for key in self.waiting)
         # Turns come with time alone, and only matter while someone else holds something.
-        self.wake_at = now + TURN_S / 4 if unserved and self.ledger.leases else NEVER
+        timely = (unserved and self.ledger.leases) or self._shares.contested or claims.rooms
+        self.wake_at = now + REVIEW_S if timely else NEVER
 
     def _rank(self, request: Request, claims: Claims) -> _Rank:
         priority, since = -request.shape.priority, request.unserved_since
-        if len(self._lines) == 1 or claims.starving(request):  # Shares only settle rivalries.
-            return priority, False, 0, 0, 0, since, request.serial, request.key
+        ledger, cluster = self.ledger, request.shape.cluster
+        user = ledger.user_of.get(request.root)
+        # Shares only settle rivalries, and a turn is not for a user who has had more than enough.
+        if len(self._lines) == 1 or (claims.starving(request) and not (user and user.debt > 0)):
+            return priority, False, 0, 0, 0, 0, since, request.serial, request.key
         own: resources.Amounts = {}
         resources.add(own, request.shape.needs, self.ledger.held[request.key])
-        root_share = self.ledger.share(self.ledger.used.get(request.root, {}))
+        root_share = ledger.share(ledger.used.get(request.root, {}), cluster)
+        user_share = 0.0
+        if user is not None and len(ledger.users) > 1:
+            user_share = (ledger.share(user.used, cluster) + user.debt) / user.weight
         # Children go before parents that have not started.
-        place_in_root = -request.shape.depth, self.ledger.share(own), since
-        return priority, True, root_share, *place_in_root, request.serial, request.key
+        place_in_root = -request.shape.depth, ledger.share(own, cluster), since
+        return priority, True, user_share, root_share, *place_in_root, request.serial, request.key
 
     # Reasons
 

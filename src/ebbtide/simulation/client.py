@@ -35,19 +35,23 @@ class SimGroup(NamedTuple):
 
 
 class SimClient(Process[ClientMachine]):
-    def __init__(self, world: "World", name: str, inside: "SimWorker | None") -> None:
+    def __init__(
+        self, world: "World", name: str, inside: "SimWorker | None", cluster: str, token: str
+    ) -> None:
         home = (
             m.Route(inside.node.machine.id, inside.node.name, inside.seat.node_token)
             if inside
             else None
         )
         worker = inside.name if inside else None
-        machine = ClientMachine(name, m.Environment(b"", [], 0), home, worker)
-        super().__init__(
-            world.network, name, machine, inside.seat.token if inside else str(world.admin)
+        machine = ClientMachine(
+            name, m.Environment(b"", [], 0), home, worker, None if inside else cluster
         )
+        super().__init__(world.network, name, machine, inside.seat.token if inside else token)
         self.world = world
         self.inside = inside
+        self.cluster = world.cluster_of[inside.root] if inside else cluster
+        world.cluster_of[name] = self.cluster
         self.depth = 0
         self.items: list[Item] = []
         self.warnings: list[str] = []
@@ -80,27 +84,36 @@ class SimClient(Process[ClientMachine]):
         return items
 
     def actor(self, **options: Any) -> SimActor:
-        name = f"actor-{len(self.world.actors)}"
+        order = self._order(f"actor-{len(self.world.actors)}", options)
+        self.await_answer(m.CreateActor, *order)
+        return self.world.actors[order[0].id]
+
+    def job(self, name: str, nodes: dict[str, int]) -> None:
+        runner = m.CreateActor(0, *self._order(name, {"detached": True}))
+        self.world.actors[name].killed = True
+        if nodes or self.cluster in self.world.divisible():
+            self.world.cluster_of[name] = f"{self.cluster}/{name}".lstrip("/")
+        self.await_answer(m.SubmitJob, runner, ["sim"], nodes, 0.0)
+
+    def _order(self, name: str, options: dict[str, Any]) -> tuple[Any, ...]:
         actor = self.world.actors[name] = SimActor(
             name, traits_of(options), bool(options.get("group"))
         )
+        self.world.cluster_of[name] = self.cluster
         recipe = m.Recipe(self.name, m.Environment(b"", [], 0), 1, name.encode(), {})
         shape = terms_of(options, "actor").shape
-        self._await(
-            m.CreateActor, m.ActorInfo(name, name, []), shape, actor.traits, None, (), recipe
-        )
-        return actor
+        return m.ActorInfo(name, name, []), shape, actor.traits, None, (), recipe
 
     def group(self, sizes: list[dict[str, float]], strategy: Strategy = "pack") -> SimGroup:
         group = SimGroup(f"group-{len(self.world.groups)}", sizes)
         self.world.groups.append(group)
-        self._await(m.CreateGroup, group.id, bundles_of(sizes, {}), strategy, False, None)
+        self.await_answer(m.CreateGroup, group.id, bundles_of(sizes, {}), strategy, False, None)
         return group
 
-    def _await(self, question: type[m.Question], *fields: Any) -> None:
-        """A handle can be given to another client only once the head knows it."""
+    def await_answer(self, question: type[m.Question], *fields: Any) -> m.Answer | None:
         number = self.ask(question, *fields)
         self.network.run(60, until=lambda: number in self.answers or not self.alive)
+        return self.answers.get(number)
 
     def lend(self, answered: int | None) -> None:
         self.later(0, lambda: self.machine.demand.lend(answered, self.network.now))
@@ -130,7 +143,7 @@ class SimClient(Process[ClientMachine]):
     def _task(self, items: list[Item], needs: tuple[Value, ...], job: t.Job | None) -> t.Task:
         for item in items:
             self.items.append(item)
-            item.number = len(self.items)
+            item.number, item.cluster = len(self.items), self.cluster
         self.world.payloads.append(items)
         terms, payload = items[0].terms, str(len(self.world.payloads) - 1).encode()
         call = m.Call(next(self.machine.ids), self._function.key, payload, timeout_s=terms.timeout)

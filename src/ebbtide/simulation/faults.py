@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 from ebbtide.head.settings import HeadSettings
 from ebbtide.model import messages as m
-from ebbtide.model.errors import ActorLost, TaskTimeout, Unschedulable
+from ebbtide.model.errors import ActorLost, AuthError, TaskTimeout, Unschedulable
 from ebbtide.model.machine import HEAD
 from ebbtide.model.options import bundles_of
 from ebbtide.model.shape import Strategy
@@ -20,6 +20,7 @@ from ebbtide.scaling.policy import Policy, Waterfall
 from ebbtide.simulation.client import SimClient
 from ebbtide.simulation.node import SimNode
 from ebbtide.simulation.provider import Conduct, SimManager
+from ebbtide.simulation.teams import Teams
 from ebbtide.simulation.work import Item
 from ebbtide.simulation.world import World, node_type
 
@@ -55,7 +56,12 @@ class Storm:
         self.durable = seed % 5 != 0  # The rest are private clusters, where a lost link is final.
         timeout = DURABLE_HEARTBEAT_TIMEOUT_S if self.durable else HEARTBEAT_TIMEOUT_S
         settings = HeadSettings(
-            timeout, 2.0, orphan_timeout=40.0, client_timeout=20.0, durable=self.durable
+            timeout,
+            2.0,
+            orphan_timeout=40.0,
+            client_timeout=20.0,
+            preemption_notice=0.4,
+            durable=self.durable,
         )
         policy = Waterfall() if seed % 7 < 3 else Policy()
         self.world = World(seed, (0.0001, 0.001, 0.02)[seed // 3 % 3], settings, policy)
@@ -63,6 +69,7 @@ class Storm:
         # Every third run has planned changes only, so no rerun and no failure has an excuse.
         self.gentle = seed % 3 == 0
         self.stateful = seed % 2 == 0  # Every other run has actors, groups and nested work.
+        self.teams = Teams(self) if seed % 4 < 2 else None
 
     def blow(self) -> None:
         world, random = self.world, self.random
@@ -91,6 +98,7 @@ class Storm:
         world.client()
         events = self.planned() if self.gentle else self.planned() | self.faults()
         events |= self.stateful_events() if self.stateful else {}
+        events |= self.teams.events() if self.teams else {}
         # Neither of these is any excuse for a lost call: no node, worker or client is hurt.
         events |= {self.crash_head: 3, self.cut_head_link: 3} if self.durable else {}
         events |= {self.split_brain: 3} if self.durable and not self.gentle else {}
@@ -194,6 +202,7 @@ class Storm:
             gpu=choice([0, 0, 0, 0.6]),
             movable=choice([True, True, False]),
             restarts=choice([0, 2]),
+            preemptible=not self.gentle and choice([False, False, True]),
             detached=choice([False, False, True]),
             group=choice([None, None, *self.world.groups[-1:]]),
         ).restorable = self.random.random() < 0.9
@@ -260,6 +269,7 @@ class Storm:
             "resources": choice([None, None, None, {"licence": 1}]),
             "placement": choice(["pack", "pack", "spread"]),
             "priority": choice([0, 0, 0, 1]),
+            "preemptible": not self.gentle and choice([False, False, True]),
             "retries": choice([0, 1, 3]),
             "timeout": choice([None, None, None, 0.35]),
         }
@@ -345,15 +355,23 @@ class Storm:
         world.head.commands_to_live, world.head.dies_committing = None, False
         world.run(PARTITION_S)
         world.run(60, until=lambda: world.head.machine.fleet.pools.keys() == world.managers.keys())
+        most = 2 + 40 * self.stateful + 60 * bool(self.teams)
         for name, manager in world.managers.items():
             conduct = manager.conduct
             conduct.failures = conduct.duds = conduct.blocks = conduct.refusals = 0.0
             conduct.lifetime_s = None
-            self.operator.ask(m.SetLimits, name, self.random.randint(0, 1), 2 + 40 * self.stateful)
+            self.operator.ask(m.SetLimits, name, self.random.randint(0, 1), most)
+        if self.teams:
+            world.run(1)
+            self.teams.make_room()
         if self.stateful:
             self.dismiss_residents()
         end = world.now + CALM_S
         world.run(10)
+        if self.teams:
+            while world.now < end and world.unsettled():
+                world.run(5)
+            self.teams.disband()
         while world.now < end and (world.unsettled() or world.leftovers()):
             world.run(5)
         assert not world.unsettled(), f"{len(world.unsettled())} calls never finished"
@@ -396,7 +414,8 @@ class Storm:
     def judge(self, item: Item) -> None:
         outcome, terms = item.outcome, item.terms
         too_large = "64 CPU" in str(terms.shape)
-        if outcome == "cancelled" or (terms.shape.group and isinstance(outcome, Unschedulable)):
+        no_group = terms.shape.group and isinstance(outcome, Unschedulable | AuthError)
+        if outcome == "cancelled" or no_group or item.cluster in self.world.removed:
             return
         if item.actor is not None:
             spared = self.gentle and not item.actor.killed and not item.actor.grouped

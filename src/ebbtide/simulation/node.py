@@ -1,13 +1,24 @@
 """A simulated node: the real machine, with simulated workers."""
 
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from ebbtide.model import messages as m
 from ebbtide.model import resources
-from ebbtide.model.machine import HEAD, NEVER, Command, Send
+from ebbtide.model.machine import HEAD, Command, Peer, Send
 from ebbtide.model.nodes import NodeInfo
 from ebbtide.node.machine import NodeMachine
-from ebbtide.node.records import Begin, Dispatch, Fork, Kill, PostDraining, Revoke, Share
+from ebbtide.node.records import (
+    Begin,
+    Dispatch,
+    Fork,
+    Kill,
+    PostDraining,
+    PostNotice,
+    Revoke,
+    Share,
+)
+from ebbtide.scheduling.ledger import Account
 from ebbtide.simulation.network import Process
 from ebbtide.simulation.worker import LOCAL_S, SimWorker
 
@@ -35,7 +46,23 @@ class SimNode(Process[NodeMachine]):
         self.total = info.total
         self.workers: dict[str, SimWorker] = {}
         self.hurt = lifetime_s is not None  # A fault or a deadline has touched it, or will.
-        self.expires_at = world.now + (lifetime_s or NEVER)
+        self.orders_to_lose = 0
+        self._warned_at: dict[str, float] = {}
+
+    @property
+    def account(self) -> Account:
+        return self.machine.ledger.accounts.get(self.machine.id) or Account.empty("", {}, {})
+
+    def received(self, peer: Peer, messages: list[Any]) -> None:
+        for message in messages:
+            if isinstance(message, m.Serve | m.Drain) and self.orders_to_lose:
+                self.orders_to_lose -= 1
+                continue
+            if isinstance(message, m.Serve) and message.deadline_s is not None:
+                cluster, world = self.account.cluster, self.world
+                forced = cluster in world.removed or cluster in world.rushed or "job-" in cluster
+                self.hurt |= self.account.on_loan or forced
+            super().received(peer, [message])
 
     def start(self) -> None:
         if self.network.connect(self, HEAD, "head", self.token):
@@ -85,10 +112,16 @@ class SimNode(Process[NodeMachine]):
                 self.workers[name].hurt |= bool(
                     record.verdict and "group-" in record.verdict.reason
                 )
+                if record.verdict and record.verdict.reason == m.PREEMPTED:
+                    assert record.seat and record.seat.shape.preemptible, "it was not preemptible"
+                    assert name in self._warned_at, "it was preempted with no notice"
+                    self.workers[name].hurt = True
                 self.network.after(
                     LOCAL_S, partial(self.workers[name].die, "was killed by SIGKILL")
                 )
-            case PostDraining() | Kill():
+            case PostNotice(name, True):
+                self._warned_at[name] = self.network.now
+            case PostDraining() | PostNotice() | Kill():
                 pass
             case _:
                 super().perform(command)
@@ -106,6 +139,12 @@ class SimNode(Process[NodeMachine]):
         for loan in machine.loans.passed_up:
             assert not loan.scheduler.ledger.leases, "lent CPU has two allocators"
         self._check_what_runs()
+        holders = [w.outfit.root for w in machine.pool.workers.values()]
+        holders += (lane.owner.id for lane in machine.lanes)
+        for holder in holders:
+            assert self.world.cluster_of[holder] == self.account.cluster, (
+                f"{holder} was left behind"
+            )
         head = self.world.head.machine.scheduler.ledger
         known = (
             self.world.head.alive

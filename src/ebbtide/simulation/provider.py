@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from ebbtide.managers.machine import Failure, LaunchNode, ListNodes, ManagerMachine, StopNode
 from ebbtide.model.machine import HEAD, Command
@@ -58,7 +58,12 @@ class SimManager(Process[ManagerMachine]):
     def __init__(self, world: "World", kind: NodeType, conduct: Conduct, service: Service) -> None:
         cadence = Cadence(conduct.list_every_s, 0.0, conduct.lag_s, conduct.calls_per_s, 1, 64)
         name = f"manager {next(world.numbers)} of {kind.name}"
-        machine = ManagerMachine(name, kind, cadence, embedded=not conduct.apart)
+        machine = ManagerMachine(
+            name,
+            structs.replace(kind, standalone=conduct.apart),
+            cadence,
+            embedded=not conduct.apart,
+        )
         super().__init__(world.network, name, machine, str(world.admin))
         self.world = world
         self.type = kind
@@ -102,7 +107,7 @@ class SimManager(Process[ManagerMachine]):
             if node not in self.instances and random.random() < conduct.refusals:
                 failure = Failure("over quota", "refused")
             elif works:
-                network.after(delay / 2, lambda: self._launch(node))
+                network.after(delay / 2, lambda: self._launch(node, command.again))
             self.later(delay, lambda: self.machine.launched(node, failure, network.now))
         elif isinstance(command, StopNode):
             if works:
@@ -125,11 +130,12 @@ class SimManager(Process[ManagerMachine]):
             if node not in talking or self.network.random.random() >= self.conduct.flickers
         }
 
-    def _launch(self, node: str) -> None:
+    def _launch(self, node: str, again: bool) -> None:
         if node in self.instances:
             return
-        if node in self.world.joined:
-            assert node in self.world.abandoned, f"{node} was launched again after it had joined"
+        if node in self.launches:
+            assert again, f"{node} was launched twice, with no warning to its provider"
+            self.world.abandoned.add(node)
         random = self.network.random
         self.launches.append(node)
         self.instances[node] = Instance(self.network.now + random.uniform(0, self.conduct.lag_s))

@@ -46,12 +46,17 @@ class Item(Struct, eq=False):
     children: tuple[dict[str, Any], ...] = ()  # Options of those that it waits for, level by level.
     actor: SimActor | None = None
     number: int = 0  # Its place among its client's calls.
+    cluster: str = ""
     life: int = 0  # Of the actor, when it ran.
     runs: list[Run] = field(default_factory=list)
     outcome: object = None  # "done", "cancelled" or an exception.
     settled_at: float | None = None
 
     def start(self, run: Run) -> None:
+        account = run.worker.node.account
+        if self.actor is None:
+            assert account.cluster == self.cluster, f"a call of {self.cluster!r} ran in another"
+        assert not account.on_loan or self.terms.retries, "what allows no retry ran on a loan"
         if self.runs:
             assert self.terms.retries, "a call that allows no retry ran twice"
             assert self.runs[-1].excused, (

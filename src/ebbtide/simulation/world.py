@@ -10,8 +10,9 @@ from ebbtide.head.machine import HeadMachine
 from ebbtide.head.membership import Probe
 from ebbtide.head.settings import HeadSettings
 from ebbtide.model import resources
-from ebbtide.model.credentials import Token
+from ebbtide.model.credentials import Token, user_of
 from ebbtide.model.machine import Command
+from ebbtide.model.messages import CreateToken
 from ebbtide.model.nodes import NodeInfo, NodeState, NodeType
 from ebbtide.model.provision import Sighting, Stage
 from ebbtide.scaling.policy import Policy
@@ -82,6 +83,10 @@ class SimHead(Process[HeadMachine]):
         for node, account in ledger.accounts.items():
             state = machine.fleet.members[node].state
             assert state is (NodeState.READY if account.open else NodeState.DRAINING), node
+            member = machine.fleet.members[node]
+            assert account.cluster == member.cluster, f"{node} is counted in two clusters"
+            assert member.heading in machine.fleet.clusters, f"{node} is bound for no cluster"
+            assert not account.open or account.on_loan == (member.lender is not None), node
         assert {*machine.actors.by_lease, *machine.groups.by_lease} <= ledger.leases.keys()
         for group in machine.groups.all.values():
             nodes = [lease.node for lease in group.bundles.values()]
@@ -107,6 +112,9 @@ class World:
             ("cluster", ""): msgpack.encode(records.Cluster("c", "secret")),
             ("token", self.admin.id): msgpack.encode(records.Token("admin", self.admin.verifier)),
         }
+        self.cluster_of: dict[str, str] = {}  # For each client, actor and job.
+        self.removed: set[str] = set()  # Virtual clusters that were removed by force,
+        self.rushed: set[str] = set()  # or were resized with a deadline.
         self.joined: set[str] = set()
         self.abandoned: set[str] = set()  # Launches that were under way when their manager died.
         self.head_downtime_s = 1.0
@@ -140,9 +148,23 @@ class World:
         self.run(60, until=lambda: kind.name in self.head.machine.fleet.pools)
         return manager
 
-    def client(self, inside: SimWorker | None = None) -> SimClient:
-        name = f"{inside.root}/" if inside else "admin@"
-        self.clients.append(SimClient(self, f"{name}{next(self.numbers)}", inside))
+    def divisible(self) -> set[str]:
+        clusters = self.head.machine.fleet.clusters.values()
+        return {cluster.name for cluster in clusters if cluster.name and cluster.divisible}
+
+    def user(self, name: str, weight: float) -> Token:
+        token = Token(f"{name}-0", "secret")
+        self.client().await_answer(CreateToken, token.id, "user", token.verifier, "", weight)
+        return token
+
+    def client(
+        self, inside: SimWorker | None = None, cluster: str = "", token: Token | None = None
+    ) -> SimClient:
+        token = token or self.admin
+        name = f"{inside.root}/" if inside else f"{user_of(token.id)}@"
+        self.clients.append(
+            SimClient(self, f"{name}{next(self.numbers)}", inside, cluster, str(token))
+        )
         return self.clients[-1]
 
     def start_node(
@@ -170,6 +192,10 @@ class World:
         found = [f"lease {lease}" for lease in head.scheduler.ledger.leases.values()]
         found += [f"demand {key}" for key in head.scheduler.requests]
         found += [*head.actors.all, *head.groups.all, *head.actors.fixed]
+        found += [*head.jobs.unfinished, *filter(None, head.fleet.clusters)]
+        found += [
+            f"{n.name} serves {n.account.cluster}" for n in self.nodes.values() if n.account.cluster
+        ]
         for member in head.fleet.members.values():
             if member.state is not NodeState.READY or (member.pool and member.id not in self.nodes):
                 found.append(f"{member.id} is {member.state}")
@@ -180,7 +206,9 @@ class World:
             ):
                 found.append(f"the provider of {name} holds {list(manager.instances)}")
         found += [
-            f"the store has {k} {n}" for k, n in self.store if k in ("actor", "group", "recipe")
+            f"the store has {k} {n}"
+            for k, n in self.store
+            if k in ("actor", "group", "recipe", "virtual")
         ]
         for node in self.nodes.values():
             found += [f"{node.name} holds {lease}" for lease in node.machine.ledger.leases]

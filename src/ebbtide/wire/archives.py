@@ -1,4 +1,4 @@
-"""Uploaded code as an archive whose bytes depend only on its files' names and contents."""
+"""Uploaded code as an archive whose bytes depend only on its files' names, contents and x bits."""
 
 import hashlib
 import importlib.util
@@ -44,7 +44,9 @@ def pack(sources: Iterable[Source]) -> tuple[str, bytes]:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, path in sorted(files.items()):
-            archive.writestr(zipfile.ZipInfo(name), path.read_bytes(), zipfile.ZIP_DEFLATED, 1)
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = (0o755 if path.stat().st_mode & 0o100 else 0o644) << 16
+            archive.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED, 1)
     return hashlib.sha256(buffer.getvalue()).hexdigest(), buffer.getvalue()
 
 
@@ -111,7 +113,10 @@ def unpack(archive: bytes, folder: Path, digest: str) -> None:
         ):
             raise ValueError("it is past the limit")
         folder.mkdir(mode=0o700, exist_ok=True)
-        opened.extractall(folder / digest)
+        for member in members:
+            os.chmod(
+                opened.extract(member, folder / digest), member.external_attr >> 16 & 0o755 | 0o600
+            )
 
 
 def import_paths(folder: Path, digest: str) -> list[Path]:
@@ -120,6 +125,7 @@ def import_paths(folder: Path, digest: str) -> list[Path]:
     tops = sorted(root.iterdir()) if digest.isalnum() and root.is_dir() else None
     if tops is None:
         return []
+    tops = [top for top in tops if not top.name.startswith(".job-")]
     return [root, *(top for top in tops if top.is_dir() and not (top / "__init__.py").exists())]
 
 

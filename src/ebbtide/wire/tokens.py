@@ -8,6 +8,7 @@ from ebbtide.model.errors import AuthError
 
 TOKEN_VARIABLE = "EBBTIDE_TOKEN"
 ADDRESS_VARIABLE = "EBBTIDE_ADDRESS"
+UPLOAD_VARIABLE = "EBBTIDE_UPLOAD"  # Inside a job: the digest of its folder.
 
 
 def new_token(name: str) -> Token:

@@ -63,8 +63,8 @@ class EcsProvider(Provider):
         except Exception as error:
             if error_code(error) == "ConflictException":  # Launched already, with other settings.
                 return [*cast(Any, error).response.get("resourceIds", ())]
-            # An error says nothing of what an earlier manager did. A trial has had none.
-            if had_no_effect(error) and (self.site.trial or not launch.again):
+            # An error says nothing of what an earlier attempt did.
+            if had_no_effect(error) and not launch.again:
                 raise LaunchRefused(str(error)) from error
             raise
         if not reply.get("tasks"):

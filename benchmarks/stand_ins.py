@@ -46,7 +46,7 @@ async def join(heads: list[str], token: str, cpu: int) -> StandIn:
         address=addresses.of(listener),
         pid=os.getpid(),
     )
-    node = StandIn(NodeMachine(info, manager=None, gpu_ids=[]))
+    node = StandIn(NodeMachine(info, manager=None, gpu_ids=[], now=Shell.now()))
     Redialer(node, heads, token)
     node.stop_on_errors()
     node.attach(await handshake.dial_any(heads, token), HEAD)

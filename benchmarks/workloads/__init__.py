@@ -4,7 +4,17 @@ import importlib
 
 from benchmarks.spec import Workload
 
-MODULES = ("calls", "footprint", "elastic", "stateful", "recovery", "churn", "launching", "slurm")
+MODULES = (
+    "calls",
+    "footprint",
+    "elastic",
+    "stateful",
+    "recovery",
+    "churn",
+    "launching",
+    "slurm",
+    "sharing",
+)
 
 
 def load_workloads() -> dict[str, Workload]:

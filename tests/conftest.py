@@ -68,7 +68,8 @@ class Standing:
 
     def spawn(self, *args, state="state", **env):
         command = self.command(*args, state=state)
-        env = os.environ | self.env | env | {"STANDING": str(self.folder)}
+        # First, since a process's environment cannot be read past a secret that it has scrubbed.
+        env = {"STANDING": str(self.folder)} | os.environ | self.env | env
         process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env)
         self.processes.append(process)
         return process

@@ -11,7 +11,7 @@ import sys
 import threading
 
 import pytest
-from support import alive, all_free, echo, wait_for
+from support import alive, all_free, echo, run_script, wait_for
 
 import ebbtide
 
@@ -249,3 +249,23 @@ def test_context_and_thread_limits(client):
 def test_a_bad_option_fails_where_it_is_passed(client, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         client.options(**options)
+
+
+def test_a_spawned_process_sends_the_functions_and_classes_of_its_script(tmp_path):
+    source = """
+        import multiprocessing, ebbtide
+
+        class Box:
+            pass
+
+        def wrap(value):
+            return Box(), value
+
+        def main():
+            with ebbtide.Client() as client:
+                print([type(n) is Box for n in client.submit(wrap, Box()).result()])
+
+        if __name__ == "__main__":
+            multiprocessing.get_context("spawn").Process(target=main).start()
+        """
+    assert run_script(tmp_path, source) == "[True, True]\n"

@@ -68,6 +68,7 @@ MAKES_THINGS = """
     client = ebbtide.Client()
     actor = client.options(detached=True, name="kept").actor(dict)
     client.options(detached=True).group([{"cpu": 1}]).wait()
+    client.jobs.submit(["sleep", "600"], folder=None)
     print(os.getpid(), subprocess.Popen(["sleep", "600"]).pid, len(client.nodes()))
     time.sleep(600)
     """
@@ -100,7 +101,7 @@ def test_a_job_cluster_and_all_that_the_job_made_end_with_it(start, tmp_path, en
     assert client.jobs.wait(second).state == "succeeded"
     wait_for(lambda: not any(map(alive, pids)) and all_free(admin))
     wait_for(lambda: {node.virtual_cluster for node in admin.nodes()} == {None})
-    assert not admin.status().actors and not admin.status().groups
+    assert not admin.status().actors and not admin.status().groups and not admin.status().jobs
 
 
 def test_a_job_and_its_log_outlive_the_head_and_the_log_has_a_bound(standing, gate):

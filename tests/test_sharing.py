@@ -173,6 +173,40 @@ def test_jobs_of_a_divisible_cluster_take_turns_and_give_their_nodes_back():
     assert places(world) == ["", "", "", "a"]
 
 
+def test_jobs_of_two_clusters_never_hold_a_part_each():
+    world, _, admin = fixed(3)
+    x, y = (team(world, admin, name, 0, 3, divisible=True) for name in "xy")
+    jobs, names = world.head.machine.jobs, [f"job-0000000{n}" for n in range(3)]
+    for client, name, count in zip((x, y, x), names, (2, 2, 3), strict=True):
+        client.job(name, {"sim": count})
+    for name in names:
+        assert world.run(15, until=lambda name=name: jobs.all[name].state == "running")
+        admin.ask(m.StopJob, name)
+
+
+def test_a_job_that_the_limits_no_longer_allow_holds_up_no_other():
+    world, _, admin = fixed(3)
+    client, jobs = team(world, admin, "a", 0, 3, divisible=True), world.head.machine.jobs
+    for number, count in enumerate((1, 3, 1)):
+        client.job(f"job-0000000{number}", {"sim": count})
+    admin.await_answer(m.UpdateCluster, "a", {"sim": (0, 2)})
+    world.run(1)
+    assert [job.state for job in jobs.all.values()] == ["running", "waiting", "running"]
+    assert "at most 2 sim, not 3" in jobs.describe("job-00000001", world.now).reason
+
+
+def test_a_loan_gives_way_to_a_node_that_takes_any_task():
+    world, _, admin = fixed(2)
+    team(world, admin, "a", 1, 1, lend=True)
+    borrower = team(world, admin, "b", 0, 1)
+    admin.submit(5)
+    world.run(1)
+    borrower.submit(0.1, 200)
+    world.run(2)
+    finish(world, borrower.submit(1, retries=0), seconds=4)
+    assert max(member.term for member in world.head.machine.fleet.members.values()) < 5
+
+
 @pytest.mark.parametrize(("cpu", "seconds"), [(2, 0.05), (4, 0.2), (7, 0.05), (20, 1.0)])
 def test_users_share_by_weight_however_few_the_cpus(cpu, seconds):
     world, _, _ = fixed(1, cpu=cpu)

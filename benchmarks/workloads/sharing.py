@@ -54,6 +54,9 @@ def second_client(adapter, address):
 
 
 def come_late(adapter, address, pipe):
+    def nap(seconds):  # Ray cannot send the global functions of a spawned process.
+        time.sleep(seconds)
+
     with second_client(adapter, address) as system:
         system.call(nap, 0)
         pipe.send("ready")
@@ -74,6 +77,7 @@ def latecomer(adapter, quick):
             target=come_late, args=(adapter, address, theirs)
         )
         other.start()
+        theirs.close()
         ours.recv()
         flood = [system.submit(nap, 0.05) for _ in range(200 if quick else 2000)]
         time.sleep(1)

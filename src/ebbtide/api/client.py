@@ -189,11 +189,11 @@ class Client(concurrent.futures.Executor):
 
     @property
     def virtual_clusters(self) -> VirtualClusters:
-        return VirtualClusters(self._session)
+        return VirtualClusters(self._session, self)
 
     @property
     def jobs(self) -> Jobs:
-        return Jobs(self._session, self._options)
+        return Jobs(self._session, self._options, self)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._calls.shutdown(wait, cancel_queued=cancel_futures)

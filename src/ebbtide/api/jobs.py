@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 
 class Jobs:
-    def __init__(self, session: Session, options: Mapping[str, Any]) -> None:
+    def __init__(self, session: Session, options: Mapping[str, Any], keeps: object = None) -> None:
+        self._keeps = keeps  # The client, which ends if it is collected.
         self._session = session
         self._options = options
 

@@ -53,11 +53,12 @@ class Runner:
         except (OSError, ValueError) as error:
             self._end(127, f"it could not be started: {error}")
             return
+        self._stopping = self._session.ask(None, m.AwaitJob, job, True)
         reader = threading.Thread(target=self._read, daemon=True)
         reader.start()
         threading.Thread(target=self._report, args=(reader,), daemon=True).start()
-        stopping = self._session.ask(None, m.AwaitJob, job, True)
-        stopping.add_done_callback(lambda _: self._process.send_signal(signal.SIGTERM))
+        # All that it has started is in this worker's process group, and a worker ignores this.
+        self._stopping.add_done_callback(lambda _: os.killpg(0, signal.SIGTERM))
 
     def _read(self) -> None:
         assert self._process.stdout is not None
@@ -80,7 +81,7 @@ class Runner:
         while self._process.poll() is None:
             self._send()
             time.sleep(SEND_EVERY_S)
-        reader.join(LAST_OUTPUT_S)
+        reader.join(m.STOP_GRACE_S - LAST_OUTPUT_S if self._stopping.done() else LAST_OUTPUT_S)
         self._send()
         code = self._process.returncode
         self._end(128 - code if code < 0 else code, f"it {describe_exit(code)}")

@@ -21,7 +21,8 @@ Nodes = Mapping[str, tuple[int, int] | int]
 class VirtualClusters:
     """`nodes` gives each type of node a guarantee and a limit, or one number for both."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, keeps: object = None) -> None:
+        self._keeps = keeps  # The client, which ends if it is collected.
         self._session = session
 
     def create(

@@ -46,6 +46,9 @@ def ask(address: str, state_dir: Path | None, kind: Any, *question: Any) -> Any:
 
 def pairs(texts: list[str] | None, option: str, convert: Any, form: str = "NAME=VALUE") -> Any:
     try:
-        return {key: convert(value) for key, value in (text.split("=", 1) for text in texts or ())}
+        found = {key: convert(value) for key, value in (text.split("=", 1) for text in texts or ())}
     except ValueError:
         raise typer.BadParameter(f"expected {form}, not {texts}", param_hint=option) from None
+    if len(found) < len(texts or ()):
+        raise typer.BadParameter(f"a name is given twice in {texts}", param_hint=option)
+    return found

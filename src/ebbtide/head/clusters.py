@@ -75,6 +75,8 @@ class Clusters:
             self._check_quotas(order.nodes, old.nodes, now)
         given = {"nodes": order.nodes, "lend": order.lend, "reclaim_s": order.reclaim_s}
         new = structs.replace(old, **{k: v for k, v in given.items() if v is not None})
+        if structs.astuple(new) == structs.astuple(old) and order.deadline_s is None:
+            return
         new.revision, new.order, new.deadline_s = old.revision + 1, stamp, order.deadline_s
         self.put(new)
         for member in self._fleet.members.values() if order.deadline_s is not None else ():

@@ -3,6 +3,9 @@
 Its command runs under a detached actor of the same id, which is the root of all its work.
 """
 
+import signal
+from collections import deque
+
 from ebbtide.head import records
 from ebbtide.head.actors import Actors
 from ebbtide.head.clusters import Clusters
@@ -21,10 +24,11 @@ from ebbtide.model.virtual import DEFAULT, VirtualCluster, title
 from ebbtide.scaling import autoscaler
 from ebbtide.scaling.fleet import Fleet
 from ebbtide.scaling.supply import Census
+from ebbtide.scheduling.ledger import Account
+from ebbtide.scheduling.placement import could_fit
 
 MAX_UNFINISHED = 10_000
 MAX_FINISHED = 1000  # Older ones are forgotten, with their logs.
-STOP_GRACE_S = 10.0  # From SIGTERM to SIGKILL.
 
 
 class Jobs:
@@ -38,12 +42,15 @@ class Jobs:
         self._actors = actors
         self._clusters = clusters
         self._scaler = scaler
+        self._finished: deque[str] = deque()
         self._kill_at: dict[str, float] = {}
         self._holdups: dict[str, str] = {}
 
     def add(self, name: str, job: records.Job) -> None:
         self.all[name] = job
-        if not job.state.final:
+        if job.state.final:
+            self._finished.append(name)
+        else:
             self.unfinished[name] = job
         self.changed.add(name)
 
@@ -69,7 +76,11 @@ class Jobs:
                 f"{title(parent.name)} is not divisible, so a job has no nodes of its own"
             )
         if parent.name != DEFAULT and parent.divisible and not nodes:
-            nodes = {max(parent.nodes, key=lambda kind: parent.limit(kind) > 0): 1}
+            kinds = (census.types[kind] for kind in parent.nodes if kind in census.types)
+            fitting = [k.name for k in kinds if could_fit(Account.of_type(k), order.runner.shape)]
+            if not fitting:
+                raise Refused(f"no type of node in {title(parent.name)} fits {order.runner.shape}")
+            nodes = {max(fitting, key=lambda kind: parent.limit(kind) > 0): 1}
         if obstacle := self._obstacle(nodes, parent, census):
             raise Refused(obstacle)
         serial = next(reversed(self.all.values())).serial + 1 if self.all else 0
@@ -119,11 +130,11 @@ class Jobs:
         self._kill_at.pop(name, None)
         if actor := self._actors.all.get(name):
             self._actors.finish(actor, reason, now)
-        if (own := _own_cluster(name, job)) in self._fleet.clusters:
-            self._clusters.remove(own, f"{name} has ended", now)
-        if len(self.all) - len(self.unfinished) > MAX_FINISHED:
-            oldest = next(old for old in self.all if old not in self.unfinished)
-            del self.all[oldest]
+        self._disband(name, job, now)
+        self.wake_at = now
+        self._finished.append(name)
+        if len(self._finished) > MAX_FINISHED:
+            del self.all[oldest := self._finished.popleft()]
             self.changed.add(oldest)
             self.logs.drop(oldest)
 
@@ -132,46 +143,67 @@ class Jobs:
     def decide(self, now: float) -> None:
         self._holdups, self.wake_at = {}, NEVER
         census = None
-        first_waiting: dict[str, str] = {}  # By parent.
+        first_waiting: dict[tuple[str, str], str] = {}  # By parent and type.
         for name, job in list(self.unfinished.items()):
-            parent = job.principal.cluster
-            if job.runner is None:
+            parent, maker = job.principal.cluster, job.principal.scope or ""
+            if is_job(maker) and maker not in self.unfinished:
+                self.abort(name, f"{maker}, which submitted it, has ended", now)
+            elif job.runner is None:
                 self._tend(name, job, now)
             elif parent not in self._fleet.clusters:
                 self.abort(name, f"{title(parent)} has been removed", now)
             elif not job.nodes:
                 self._start(name, job, parent, now)
-            elif parent in first_waiting:
-                self._holdups[name] = f"it is behind {first_waiting[parent]}"
             elif not self._actors.membership.recovering:
                 census = census or self._clusters.census(now)
-                if holdup := self._gather(name, job, census, now):
-                    self._holdups[name], first_waiting[parent] = holdup, name
+                queues = [(parent, kind) for kind in job.nodes]
+                if obstacle := self._obstacle(job.nodes, self._fleet.clusters[parent], census):
+                    self._holdups[name] = obstacle  # It steps aside until the limits change.
+                    self._disband(name, job, now)
+                    continue
+                ahead = next((first_waiting[q] for q in queues if q in first_waiting), None)
+                holdup = self._gather(name, job, ahead, census, now)
+                if holdup is not None:
+                    self._holdups[name] = holdup
+                    first_waiting = dict.fromkeys(queues, name) | first_waiting
 
-    def _gather(self, name: str, job: records.Job, census: Census, now: float) -> str | None:
-        """Jobs get their nodes one at a time, so that no two hold a part each."""
+    def _gather(
+        self, name: str, job: records.Job, ahead: str | None, census: Census, now: float
+    ) -> str | None:
         own, parent = _own_cluster(name, job), self._fleet.clusters[job.principal.cluster]
         if own not in self._fleet.clusters:
-            running = [child for child in self._fleet.children(parent.name) if child.job]
-            for kind, count in job.nodes.items():
-                limit = self._limit(parent, kind, census)
-                if count + (taken := sum(other.guarantee(kind) for other in running)) > limit:
-                    return (
-                        f"it needs {count} {kind}, and other jobs have {taken} of the "
-                        f"{max(0, limit)} that {title(parent.name)} can give"
-                    )
+            if holdup := f"it is behind {ahead}" if ahead else self._no_room(job, parent, census):
+                return holdup
             quotas = {kind: (count, count) for kind, count in job.nodes.items()}
             self._clusters.put(VirtualCluster(own, quotas, parent.name, job=name))
         for kind, count in job.nodes.items():
             if sum(n.state is NodeState.READY for n in census.own[own, kind]) < count:
                 supplies = self._scaler.supplies.get(own, ())
-                notes = [
-                    n for s in supplies if s.room or s.coming for n in autoscaler.notes(s, now)
-                ]
-                notes = [note for note in notes if "at its limit" not in note]
+                notes = (note for s in supplies for note in autoscaler.notes(s, now, limits=False))
                 return "; ".join([f"it is getting its {count} {kind}", *notes])
         self._start(name, job, own, now)
         return None
+
+    def _no_room(self, job: records.Job, parent: VirtualCluster, census: Census) -> str | None:
+        for kind, count in job.nodes.items():
+            limit, siblings = self._limit(parent, kind, census), self._fleet.children(parent.name)
+            taken = sum(other.guarantee(kind) for other in siblings if other.job)
+            if count + taken > limit:
+                return (
+                    f"it needs {count} {kind}, and other jobs have {taken} of the "
+                    f"{limit} that {title(parent.name)} can give"
+                )
+            # Beyond guarantees, jobs gather one at a time, so that no two hold a part each.
+            for other in (
+                self._fleet.clusters.values() if count + taken > parent.guarantee(kind) else ()
+            ):
+                if other.job and kind in other.nodes and self.all[other.job].runner:
+                    return f"it is behind {other.job}"
+        return None
+
+    def _disband(self, name: str, job: records.Job, now: float) -> None:
+        if (own := _own_cluster(name, job)) in self._fleet.clusters:
+            self._clusters.remove(own, f"{name} has given up its nodes", now)
 
     def _start(self, name: str, job: records.Job, cluster: str, now: float) -> None:
         assert job.runner is not None
@@ -184,13 +216,12 @@ class Jobs:
         if actor is None:
             reason = self._actors.epitaph(name).reason.partition("has ended: ")[2]
             self._finish(name, JobState.FAILED, reason or self._actors.epitaph(name).reason, now)
-            self.wake_at = now
         elif job.state is JobState.WAITING and actor.home is not None:
             job.state = JobState.RUNNING
             self.changed.add(name)
         elif job.state is JobState.STOPPING:
-            if now >= (kill_at := self._kill_at.setdefault(name, now + STOP_GRACE_S)):
-                self.abort(name, job.reason, now)
+            if now >= (kill_at := self._kill_at.setdefault(name, now + m.STOP_GRACE_S)):
+                self.exited(name, 128 + signal.SIGKILL, job.reason, now)
             self.wake_at = min(self.wake_at, kill_at)
 
     def describe(self, name: str, now: float) -> status.Job:

@@ -27,6 +27,7 @@ MAX_CALLS_PER_MESSAGE = 1024
 MAX_ACTOR_BYTES = 512 * 1024**2
 MAX_UPLOAD_BYTES = 256 * 1024**2
 MAX_LOG_BYTES = 4 * 1024**2
+STOP_GRACE_S = 10.0  # For a job: from SIGTERM to SIGKILL.
 # A chunk of `map` starts no further item after this long, whatever its size.
 CHUNK_CUTOFF_S = 0.04
 UNKNOWN_ITEM = -1

@@ -37,7 +37,7 @@ def explain(supplies: list[Supply], request: Request, now: float) -> str:
     return "; ".join(note for supply in able for note in notes(supply, now))
 
 
-def notes(supply: Supply, now: float) -> list[str]:
+def notes(supply: Supply, now: float, limits: bool = True) -> list[str]:
     name, pool, found = supply.type.name, supply.pool, []
     if booting := [member for member in supply.coming if member.state is NodeState.BOOTING]:
         delay = next((f" ({member.delay})" for member in booting if member.delay), "")
@@ -45,13 +45,13 @@ def notes(supply: Supply, now: float) -> list[str]:
     if moving := len(supply.coming) - len(booting):
         found.append(f"{moving} more of type {name} on the way, once drained of other work")
     if not supply.room:
-        found.append(
-            f"{title(supply.cluster.name)} is at its limit of {supply.cluster.limit(name)} {name}"
-        )
-    elif pool is not None:
-        found += _provider_notes(pool, now)
-    elif supply.cluster.name != DEFAULT and not supply.options:
+        limit = supply.cluster.limit(name)
+        return found + [f"{title(supply.cluster.name)} is at its limit of {limit} {name}"] * limits
+    found += _provider_notes(pool, now) if pool else []
+    if supply.cluster.name != DEFAULT and not supply.options:
         found.append(f"no node of type {name} is free")
+        if len(supply.ready) + len(supply.coming) - supply.borrowed < supply.minimum:
+            found[-1] += ", and the rest are guaranteed, or held by jobs or immovable actors"
     return found
 
 

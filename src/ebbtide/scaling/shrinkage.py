@@ -39,6 +39,7 @@ def _shrink(outlook: Outlook, supply: Supply, counted_on: set[str]) -> None:
             if member.id in outlook.holds.fixed and cluster.deadline_s is None:
                 continue
             if busy and not outlook.reached(over_since + SETTLE_S):
+                left -= 1  # It is the one to go, unless another falls idle meanwhile.
                 continue
             reason = f"the maximum is {supply.maximum}"
             if cluster.name != DEFAULT:

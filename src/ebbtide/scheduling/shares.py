@@ -10,9 +10,9 @@ from ebbtide.scheduling.ledger import Ledger, User
 from ebbtide.scheduling.request import Request
 
 # Holding one lease too many for this long counts as much as holding it now.
-MEMORY_S = 1.0
+MEMORY_S = 0.5
 # No debt outweighs this many leases, so that the past never counts for more than rounding.
-MAX_DEBT_LEASES = 2
+MAX_DEBT_LEASES = 3
 
 
 class Shares:

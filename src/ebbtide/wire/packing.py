@@ -22,6 +22,11 @@ from ebbtide.model import resources
 from ebbtide.model.errors import PayloadTooLarge
 from ebbtide.model.messages import INLINE_BYTES, Piece
 
+# A script has the second name in a process that `multiprocessing` has spawned.
+MAIN = ("__main__", "__mp_main__")
+if getattr(sys.modules.get(MAIN[1]), "__name__", None) == MAIN[1]:
+    cloudpickle.register_pickle_by_value(sys.modules[MAIN[1]])
+
 PROTOCOL = 5
 PIECE_BYTES = 512 * 1024
 # These refer to no class or function, so plain pickle, which is much faster, is right for them.
@@ -97,7 +102,7 @@ def _marshalled(code: CodeType, filename: str) -> bytes:
 
 
 def _is_local(obj: Any) -> bool:
-    return bool(obj.__module__ == "__main__" or "<locals>" in obj.__qualname__)
+    return bool(obj.__module__ in MAIN or "<locals>" in obj.__qualname__)
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
@@ -176,7 +181,7 @@ def published_in(obj: Any) -> str | None:
     owner = getattr(obj, "__self__", None) if type(obj) in _METHODS else None
     module = type(owner).__module__
     found = owner is not None and getattr(sys.modules.get(module), obj.__name__, None) is obj
-    return module if found and module != "__main__" else None
+    return module if found and module not in MAIN else None
 
 
 def _published(module: str, name: str) -> Any:

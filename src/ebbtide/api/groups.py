@@ -16,6 +16,7 @@ from ebbtide.model.resources import Needs, checked_number, to_public
 from ebbtide.model.shape import Strategy
 
 if TYPE_CHECKING:
+    from ebbtide.client.future import Future
     from ebbtide.client.groups import GroupView
     from ebbtide.client.session import Session
 
@@ -84,6 +85,14 @@ class Group(Handle):
         """Grow or shrink in place, all or none. Bundles are matched by position. Then `wait`."""
         self._view.refusal = None
         self._session.ask(None, m.ResizeGroup, self.id, options.bundles_of(bundles, {})).result()
+
+    def clear(self, keep: Iterable[Handle] = ()) -> None:
+        """End the actors that are in it, or are waiting to be, but for those to keep."""
+        self._session.ask(None, m.ClearGroup, self.id, [actor._id for actor in keep]).result()
+
+    def changed(self) -> Future[Any]:
+        """Done at the next news of it: placed, resized, broken or ended. Ask before you look."""
+        return self._view.changed
 
     def remove(self) -> None:
         """Give everything back now. What runs in the group is stopped."""

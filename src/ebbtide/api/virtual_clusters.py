@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ebbtide.model import messages as m
-from ebbtide.model.resources import checked_count, checked_number, checked_text
+from ebbtide.model.resources import checked_count, checked_flag, checked_number, checked_text
 from ebbtide.model.shape import is_job
 from ebbtide.model.status import VirtualCluster
 from ebbtide.model.virtual import RECLAIM_S, Quotas, check_cluster_name
@@ -35,7 +35,12 @@ class VirtualClusters:
     ) -> VirtualCluster:
         """It returns at once. `reclaim_deadline` is how long borrowers get to finish."""
         reclaim_s = checked_number(reclaim_deadline, "reclaim_deadline")
-        details = _quotas(nodes), _flag(divisible, "divisible"), _flag(lend, "lend"), reclaim_s
+        details = (
+            _quotas(nodes),
+            checked_flag(divisible, "divisible"),
+            checked_flag(lend, "lend"),
+            reclaim_s,
+        )
         self._session.ask(None, m.CreateCluster, checked_cluster(name), *details).result()
         return self.get(name)
 
@@ -56,7 +61,7 @@ class VirtualClusters:
         details = (
             None if nodes is None else _quotas(nodes),
             None if revision is None else checked_count(revision, "revision"),
-            None if lend is None else _flag(lend, "lend"),
+            None if lend is None else checked_flag(lend, "lend"),
             _seconds(reclaim_deadline, "reclaim_deadline"),
             _seconds(deadline, "deadline"),
         )
@@ -72,7 +77,7 @@ class VirtualClusters:
     def remove(self, name: str, force: bool = False) -> None:
         """One that is in use is refused, unless `force` ends all that is in it."""
         self._session.ask(
-            None, m.RemoveCluster, checked_cluster(name), _flag(force, "force")
+            None, m.RemoveCluster, checked_cluster(name), checked_flag(force, "force")
         ).result()
 
     def _list(self, name: str | None) -> builtins.list[VirtualCluster]:
@@ -87,12 +92,6 @@ def checked_cluster(name: object) -> str:
         if not is_job(part):
             check_cluster_name(part)
     return name
-
-
-def _flag(value: object, what: str) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{what} must be True or False, not {value!r}")
-    return value
 
 
 def _seconds(value: object, what: str) -> float | None:

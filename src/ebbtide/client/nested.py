@@ -20,7 +20,7 @@ from ebbtide.client.tasks import Task
 from ebbtide.model.errors import EbbtideError
 from ebbtide.model.habitat import Habitat
 from ebbtide.model.options import Terms
-from ebbtide.model.shape import MAX_DEPTH
+from ebbtide.model.shape import MAX_DEPTH, Shape
 
 H = TypeVar("H")
 # The end of a wait this short is not worth waking the client's thread for.
@@ -41,7 +41,7 @@ class NestedSession(Session):
         habitat.settle, habitat.busy = self._settle, self._busy
 
     def localise(self, terms: Terms) -> Terms:
-        return _localised(terms, self._habitat.seat.shape.depth + 1, self._habitat.node)
+        return _localised(terms, self._habitat.seat.shape, self._habitat.node)
 
     @property
     def lineage(self) -> tuple[int, ...]:
@@ -177,10 +177,12 @@ class _LendingEvent(threading.Event):
 
 
 @functools.lru_cache(maxsize=1024)
-def _localised(terms: Terms, depth: int, node: str) -> Terms:
-    if depth > MAX_DEPTH:
+def _localised(terms: Terms, parent: Shape, node: str) -> Terms:
+    if (depth := parent.depth + 1) > MAX_DEPTH:
         raise EbbtideError(f"tasks are nested more than {MAX_DEPTH} deep, which is the limit")
     shape = terms.shape
+    if parent.confine and shape.group is None:
+        shape = structs.replace(shape, group=parent.group, confine=True)
     near = node if shape.placement == "local" else None
     shape = structs.replace(shape, depth=depth if shape.kind == "task" else 0, near=near)
     return structs.replace(terms, shape=shape)

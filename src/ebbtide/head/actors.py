@@ -44,6 +44,10 @@ class Actor(Resident, kw_only=True):
     fence: str | None = None  # A lost node where its last incarnation may still be running.
 
     @property
+    def holds_its_node(self) -> bool:
+        return not (self.traits.movable or self.traits.leaves_on_drain)
+
+    @property
     def may_restart(self) -> bool:
         return self.incarnation - self.spared < self.traits.restarts
 
@@ -70,6 +74,9 @@ class Actors(Residents[Actor]):
 
     def within(self, account: Account) -> list[Actor]:
         return [self.by_lease[lease] for lease in account.leases if lease in self.by_lease]
+
+    def in_group(self, group: str) -> list[Actor]:
+        return [actor for actor in self.all.values() if actor.shape.group == group]
 
     # Clients
 
@@ -141,7 +148,7 @@ class Actors(Residents[Actor]):
 
     def hold(self, actor: Actor, lease: Lease) -> None:
         super().hold(actor, lease)
-        if not actor.traits.movable:
+        if actor.holds_its_node:
             self.fixed[lease.node] += 1
 
     def _start(self, actor: Actor, lease: Lease, recipe: m.Recipe) -> None:
@@ -243,7 +250,7 @@ class Actors(Residents[Actor]):
 
     def _let_go(self, actor: Actor, lease: Lease, reason: str, moved: bool = False) -> None:
         self.release(lease, reason, moved)
-        if not actor.traits.movable:
+        if actor.holds_its_node:
             self.fixed[lease.node] -= 1
             if not self.fixed[lease.node]:
                 del self.fixed[lease.node]
@@ -311,6 +318,8 @@ class Actors(Residents[Actor]):
                 self.moving.add(node)
             for lease in self.scheduler.ledger.on_node[node].values():
                 mover = self.by_lease.get(lease.id)
+                if mover is not None and mover.traits.leaves_on_drain:
+                    self.moving.add(node)
                 if mover is None or mover.home != lease or not mover.traits.movable:
                     continue
                 if self.scheduler.ledger.account_of(lease).open:

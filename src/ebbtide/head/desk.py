@@ -109,8 +109,10 @@ class Desk:
                     raise AuthError(refusal)
             case m.CreateGroup():
                 touched = [_checked_id(question.group, "group")]
-            case m.KillActor(_, name) | m.ResizeGroup(_, name) | m.RemoveGroup(_, name):
+            case m.KillActor(_, name):
                 touched = [name]
+            case m.ResizeGroup() | m.ClearGroup() | m.RemoveGroup():
+                touched = [question.group]
             case m.JobOutput(_, name) | m.JobExited(_, name) if principal.scope != name:
                 raise AuthError(f"only {name} itself can report on it")
             case _:
@@ -137,6 +139,10 @@ class Desk:
                 groups.create(owner.id, question, now)
             case m.RemoveGroup(_, name) if name in groups.all:
                 groups.end(groups.all[name], f"{name} has been removed", now)
+            case m.ClearGroup(_, name, keep):
+                for actor in actors.in_group(name):
+                    if actor.id not in keep:
+                        actors.finish(actor, f"{name} was cleared", now)
             case m.CreateActor():
                 actors.create(owner.id, principal, question, now)
             case m.KillActor(_, name) if name in actors.all:

@@ -128,6 +128,8 @@ class Reports:
             return f"{text}, and could not move: {actor.obstacle}"
         if waiting:
             return f"{text}, and has nowhere to move yet: {waiting}"
+        if actor.traits.leaves_on_drain:
+            return f"{text}, and leaves by itself in a drain"
         return text if actor.traits.movable else f"{text}, and is not movable"
 
     def _group(self, group: Group, now: float) -> str:

@@ -14,6 +14,7 @@ class Habitat(Struct):
     upload: str | None = None
     node: str = ""
     node_address: str = ""
+    host: str = ""
     worker: str = ""
     root: str = ""
     max_payload: int = 0

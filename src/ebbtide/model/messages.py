@@ -267,6 +267,11 @@ class ResizeGroup(Question):
     bundles: list[Shape]
 
 
+class ClearGroup(Question):
+    group: str
+    keep: list[str]
+
+
 class RemoveGroup(Question):
     group: str
 
@@ -730,6 +735,11 @@ class Work(Message):
 
 class Started(Message):
     """Sent only for a call with a timeout, once its code is loaded."""
+
+
+class Listening(Message):
+    address: str  # For the clients that its tasks make.
+    host: str  # As other machines know this one.
 
 
 class ForkWorker(Message):

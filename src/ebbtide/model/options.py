@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol, TypedDict, get_args
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ebbtide.model import resources
-from ebbtide.model.resources import CPU, GPU, MEMORY, checked_count, checked_number
+from ebbtide.model.resources import CPU, GPU, MEMORY, checked_count, checked_flag, checked_number
 from ebbtide.model.shape import Kind, Placement, Shape, rounded_timeout
 
 DEFAULT_RETRIES = 3
@@ -36,17 +36,19 @@ class Options(TypedDict, total=False):
     fit_timeout: float | None
     group: GroupLike | None
     bundle: int | None
+    confine: bool
     retries: int
     timeout: float | None
     name: str | None
     detached: bool
     restarts: int
     movable: bool
+    leaves_on_drain: bool
     concurrency: int
 
 
 _NOT_FOR: dict[Kind, tuple[str, ...]] = {
-    "task": ("name", "detached", "restarts", "movable", "concurrency"),
+    "task": ("name", "detached", "restarts", "movable", "leaves_on_drain", "concurrency"),
     "actor": ("retries", "timeout"),
     "bundle": ("group", "name", "preemptible"),
 }
@@ -70,6 +72,7 @@ class Traits(Struct, frozen=True):
     restarts: int = 0
     movable: bool = False
     concurrency: int = 1
+    leaves_on_drain: bool = False  # It watches `context().draining`, and is then ended.
 
 
 def terms_of(options: Mapping[str, Any], kind: Kind = "task") -> Terms:
@@ -94,15 +97,14 @@ def traits_of(options: Mapping[str, Any]) -> Traits:
         raise TypeError(
             f"name must be text of 1 to {MAX_NAME_LENGTH} characters, not {traits.name!r}"
         )
-    for flag in ("detached", "movable"):
-        if not isinstance(getattr(traits, flag), bool):
-            raise TypeError(f"{flag} must be True or False, not {getattr(traits, flag)!r}")
+    for flag in ("detached", "movable", "leaves_on_drain"):
+        checked_flag(getattr(traits, flag), flag)
     concurrency = checked_count(traits.concurrency, "concurrency", least=1)
     if concurrency > MAX_CONCURRENCY:
         raise ValueError(f"concurrency must be at most {MAX_CONCURRENCY}, not {concurrency}")
     restarts = checked_count(traits.restarts, "restarts")
     name = traits.name and resources.checked_text(traits.name)
-    return Traits(name, traits.detached, restarts, traits.movable, concurrency)
+    return structs.replace(traits, name=name, restarts=restarts, concurrency=concurrency)
 
 
 def misplaced(options: Mapping[str, Any], kind: Kind) -> str | None:
@@ -152,8 +154,6 @@ def _shape_of(given: Mapping[str, Any], kind: Kind, timeout: float | None, retri
     node = given.get("node")
     if not isinstance(node, str | None):
         raise TypeError(f"node must be a node's id, not {node!r}")
-    if not isinstance(preemptible := given.get("preemptible", False), bool):
-        raise TypeError(f"preemptible must be True or False, not {preemptible!r}")
     group, bundle = given.get("group"), given.get("bundle")
     if group is not None and not hasattr(type(group), "bundles"):
         raise TypeError(f"group must be what client.group() returned, not {group!r}")
@@ -174,5 +174,6 @@ def _shape_of(given: Mapping[str, Any], kind: Kind, timeout: float | None, retri
         bundle=bundle,
         timeout=rounded_timeout(timeout),
         once=not retries,
-        preemptible=preemptible,
+        preemptible=checked_flag(given.get("preemptible", False), "preemptible"),
+        confine=checked_flag(given.get("confine", False), "confine") and group is not None,
     )

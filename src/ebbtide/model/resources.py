@@ -43,6 +43,12 @@ def checked_number(value: object, what: str) -> float:
     return float(value)
 
 
+def checked_flag(value: object, what: str) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{what} must be True or False, not {value!r}")
+    return value
+
+
 def checked_text(text: str) -> str:
     """Raises for a lone surrogate, which no message could carry."""
     return text.encode().decode()

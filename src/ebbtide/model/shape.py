@@ -33,6 +33,7 @@ class Shape(Struct, frozen=True, array_like=True, cache_hash=True, omit_defaults
     cluster: str = ""  # The virtual one, which the head fills in.
     once: bool = False  # Its calls allow no retry.
     preemptible: bool = False
+    confine: bool = False  # Its nested work goes in its group too.
 
     def amount(self, resource: str) -> int:
         for name, amount in self.needs:

@@ -21,6 +21,11 @@ class Context:
         return self._habitat.node
 
     @property
+    def host(self) -> str:
+        """Where the rest of the cluster reaches this node: loopback, on a private cluster."""
+        return self._habitat.host
+
+    @property
     def resources(self) -> dict[str, float]:
         return to_public(dict(self._habitat.seat.shape.needs))
 

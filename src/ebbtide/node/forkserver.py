@@ -104,9 +104,9 @@ class _Server:
                 os.waitpid(pid, 0)
             archives.discard(Path(self._habitat.uploads))
 
-    def _obey(self, message: m.ForkWorker | m.KillWorker | m.Route) -> None:
-        if isinstance(message, m.Route):
-            self._habitat.node_address = message.address
+    def _obey(self, message: m.ForkWorker | m.KillWorker | m.Listening) -> None:
+        if isinstance(message, m.Listening):
+            self._habitat.node_address, self._habitat.host = message.address, message.host
             return
         if isinstance(message, m.KillWorker):
             if message.worker in self._pids:

@@ -19,7 +19,7 @@ from ebbtide.model.errors import ClusterUnavailable, EbbtideError
 from ebbtide.model.habitat import Habitat
 from ebbtide.model.launch import NodeConfig
 from ebbtide.model.machine import HEAD, Exit
-from ebbtide.model.messages import Route
+from ebbtide.model.messages import Listening
 from ebbtide.model.nodes import NodeInfo
 from ebbtide.model.provision import TIME_LEFT_VARIABLE, TRIAL_TOKEN_VARIABLE
 from ebbtide.model.resources import MEMORY
@@ -68,8 +68,7 @@ async def _serve(
         address = addresses.join(host, port)
     elif not addresses.is_loopback(head.getsockname()[0]):
         address = addresses.reachable(bound, via=addresses.of(head))
-    # For the clients that tasks make.
-    server.sendall(frame(Route("", addresses.reachable(bound, via="localhost"))))
+    server.sendall(frame(Listening(addresses.reachable(bound, via="localhost"), _host(address))))
     total, now = {MEMORY: usable_memory(Cgroups())} | config.total, time.monotonic()
     info = NodeInfo(config.id, config.type, total, config.labels, address, os.getpid(), pin)
     left = max(0.0, float(time_left) - (now - started)) if time_left else None
@@ -103,6 +102,11 @@ async def _reach(heads: list[str], token: str, give_up_at: float) -> socket.sock
             return await handshake.dial_any(heads, token)
         await asyncio.sleep(MAX_REDIAL_S)
     return await handshake.dial_any(heads, token)
+
+
+def _host(address: str) -> str:
+    host = "127.0.0.1" if address.startswith("@") else addresses.split(address)[0]
+    return socket.gethostname() if host in addresses.LOOPBACK_OF else host
 
 
 def _needs_tls(bound: str) -> bool:

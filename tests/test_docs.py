@@ -41,3 +41,8 @@ def test_monte_carlo(tmp_path):
 def test_parameter_server(tmp_path):
     out = run_script(tmp_path, (ROOT / "examples/parameter_server.py").read_text())
     assert "moved: 1. Calls interrupted: 0" in out and "y = 3.0 x -1.0, after 4500 of 4500" in out
+
+
+def test_tune_classifier(tmp_path):
+    out = run_script(tmp_path, (ROOT / "examples/tune_classifier.py").read_text())
+    assert float(out.split()[1]) > 0.93 and not out.splitlines()[1].startswith("0 of")

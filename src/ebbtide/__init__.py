@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from ebbtide.api.groups import Group
     from ebbtide.client.future import Future
     from ebbtide.client.values import Shared
+    from ebbtide.model.status import Node
     from ebbtide.node.context import context
 
 __version__ = "0.1.0"
@@ -42,6 +43,7 @@ __all__ = [
     "Future",
     "Group",
     "LocalCluster",
+    "Node",
     "NotFound",
     "PayloadTooLarge",
     "Refused",
@@ -64,11 +66,14 @@ _HOMES = {
     "Client": "ebbtide.api.client",
     "LocalCluster": "ebbtide.api.cluster",
     "Future": "ebbtide.client.future",
+    "Node": "ebbtide.model.status",
     "context": "ebbtide.node.context",
 }
 
 
 def __getattr__(name: str) -> object:
+    if name in ("dask", "joblib", "ray", "tune"):
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'ebbtide' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)

@@ -175,7 +175,8 @@ class Client(concurrent.futures.Executor):
     def nodes(self) -> list[Node]:
         """The nodes that have joined and not left."""
         present = (NodeState.READY, NodeState.DRAINING)
-        return [node for node in self.status().nodes if node.state in present]
+        known = self._session.ask(list[Node], m.GetNodes).result()
+        return [node for node in known if node.state in present]
 
     def status(self) -> Status:
         """Every node, what waits and why, and the latest launches and departures."""

@@ -23,7 +23,10 @@ from ebbtide.model.virtual import DEFAULT, title
 from ebbtide.scaling.fleet import Fleet, Member
 
 # These are answered after the next pass, so that they reflect all that was said before them.
-_QUERIES = (m.GetStatus, m.WhyShape, m.WhyNode, m.WhyResident, m.ListClusters, m.ListJobs)
+_QUERIES = (
+    *(m.GetStatus, m.GetNodes, m.ListClusters, m.ListJobs),
+    *(m.WhyShape, m.WhyNode, m.WhyResident),
+)
 _FOR_ADMINS = (
     *(m.DrainNode, m.SetLimits, m.CreateToken, m.ListTokens, m.RevokeToken),
     *(m.CreateCluster, m.UpdateCluster, m.RemoveCluster),
@@ -199,6 +202,8 @@ class Desk:
     def _query(self, owner: Owner, question: m.Question, now: float) -> object:
         parts, within = self._parts, owner.principal.cluster
         match question:
+            case m.GetNodes():
+                return self.reports.nodes(within)
             case m.WhyShape(_, shape_id):
                 request = parts.actors.scheduler.requests.get((owner.id, shape_id))
                 return request and self.reports.why_waiting(request, now)

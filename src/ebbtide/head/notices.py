@@ -60,7 +60,7 @@ class Notices:
                 if wish not in findings:
                     findings[wish] = self._desk.reports.blockers(request)
                     fresh = (request.root, wish) not in self._warned
-                    if findings[wish] and fresh:
+                    if findings[wish] and fresh and request.shape.warn:
                         self._warned[request.root, wish] = now + WARN_AGAIN_S
                         self._warn(request, f"{request} cannot be placed: {findings[wish]}")
                 request.warning = findings[wish]

@@ -47,16 +47,19 @@ class Reports:
     def jobs(self, within: str, jobs: dict[str, records.Job]) -> list[str]:
         return [name for name, job in jobs.items() if _sees(within, job.principal.cluster)]
 
+    def nodes(self, within: str) -> list[status.Node]:
+        return [
+            self._node(member)
+            for member in self._fleet.members.values()
+            if _sees(
+                within, member.heading if member.state is NodeState.BOOTING else member.cluster
+            )
+        ]
+
     def summary(self, within: str, clients: int, now: float) -> status.Status:
         scheduler = self._scheduler
         return status.Status(
-            nodes=[
-                self._node(member)
-                for member in self._fleet.members.values()
-                if _sees(
-                    within, member.heading if member.state is NodeState.BOOTING else member.cluster
-                )
-            ],
+            nodes=self.nodes(within),
             managers=[_manager(pool) for pool in self._fleet.pools.values()],
             waiting=[
                 status.Waiting(

@@ -130,6 +130,10 @@ class GetStatus(Question):
     pass
 
 
+class GetNodes(Question):
+    pass
+
+
 class WhyShape(Question):
     shape_id: int
 

@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
     priority: int
     preemptible: bool
     fit_timeout: float | None
+    warn: bool
     group: GroupLike | None
     bundle: int | None
     confine: bool
@@ -127,7 +128,16 @@ def bundles_of(bundles: object, options: Mapping[str, Any]) -> list[Shape]:
         if not needs:
             raise ValueError(f"a bundle must ask for something, not {bundle!r}")
         shapes.append(
-            Shape(needs, common.labels, common.node, "pack", common.priority, 0, "bundle")
+            Shape(
+                needs,
+                common.labels,
+                common.node,
+                "pack",
+                common.priority,
+                0,
+                "bundle",
+                warn=common.warn,
+            )
         )
         if len(shapes) > MAX_BUNDLES:
             raise ValueError(f"a group has at most {MAX_BUNDLES:,} bundles")
@@ -174,6 +184,7 @@ def _shape_of(given: Mapping[str, Any], kind: Kind, timeout: float | None, retri
         bundle=bundle,
         timeout=rounded_timeout(timeout),
         once=not retries,
+        warn=checked_flag(given.get("warn", True), "warn"),
         preemptible=checked_flag(given.get("preemptible", False), "preemptible"),
         confine=checked_flag(given.get("confine", False), "confine") and group is not None,
     )

@@ -34,6 +34,7 @@ class Shape(Struct, frozen=True, array_like=True, cache_hash=True, omit_defaults
     once: bool = False  # Its calls allow no retry.
     preemptible: bool = False
     confine: bool = False  # Its nested work goes in its group too.
+    warn: bool = True  # When actors or groups hold all the room that it could have.
 
     def amount(self, resource: str) -> int:
         for name, amount in self.needs:

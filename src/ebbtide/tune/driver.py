@@ -1,0 +1,306 @@
+"""Running trials in a pool's groups: starting, hearing, resizing, moving and ending them."""
+
+import concurrent.futures
+import contextlib
+import itertools
+import os
+import time
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from ebbtide import Actor, ActorLost, Client, Future, Group, Node, NotFound, Refused, Unschedulable
+from ebbtide.tune import allocation
+from ebbtide.tune.allocation import Allocate, Running
+from ebbtide.tune.pool import Bundles, GroupPool, Key, key_of
+from ebbtide.tune.results import Folder, Result
+from ebbtide.tune.runner import News, Resources, Runner, Trial
+from ebbtide.tune.search import Search, Study
+from ebbtide.tune.table import Progress
+
+MAX_LOSSES = 3  # Of one trial's process or node, with no new checkpoint in between.
+TICK_S = 0.25  # How often the table and the nodes are looked at anew.
+RESIZE_PATIENCE_S = 0.05
+
+
+def run(
+    client: Client,
+    train: Callable[[Trial], Any],
+    configs: Iterable[Any] | Study,
+    resources: Bundles | Callable[[Any], Bundles] = ({"cpu": 1},),
+    grow: bool | Allocate = False,
+    *,
+    folder: str | os.PathLike[str] | None = None,
+    max_running: int | None = None,
+    progress: bool | None = None,
+) -> list[Result]:
+    """Run `train(trial)` for each config, in the first bundle of a group of its own.
+
+    `grow=True` gives free CPUs to running trials; a function decides for itself. With `folder`,
+    a run that was interrupted goes on. The table shows by default in a terminal or a notebook.
+    """
+    search = configs if isinstance(configs, Search) else Search(configs)
+    if callable(resources) and isinstance(search, Study):
+        raise TypeError("a study's configs are not known in advance, so resources must be a list")
+    if max_running is not None and max_running < 1:
+        raise ValueError(f"max_running must be at least 1, not {max_running}")
+    allocate = allocation.share_cpus if grow is True else grow or None
+    with contextlib.ExitStack() as stack:
+        store = None if folder is None else stack.enter_context(contextlib.closing(Folder(folder)))
+        results = search.plan(store.load() if store else {})
+        table = stack.enter_context(contextlib.closing(Progress(progress)))
+        pool = stack.enter_context(GroupPool(client))
+        driver = _Driver(client, train, pool, search, store, allocate, max_running or len(results))
+        for result in results:
+            if not result.done:
+                driver.enqueue(
+                    result, resources(result.config) if callable(resources) else resources
+                )
+        try:
+            driver.drive(results, table)
+        finally:
+            for result in results:
+                search.end(result)
+    return results
+
+
+@dataclass(eq=False)
+class _Active:
+    result: Result
+    bundles: Bundles  # As they were asked for.
+    group: Group
+    runner: Actor
+    least: dict[str, float]  # What the runner holds.
+    resources: Resources  # What the trial has been told that it has.
+    target: Bundles | None = None  # A size to move for, at a checkpoint,
+    next_group: Group | None = None  # and the place for that, once there is one.
+    leaving: bool = False  # It has been told to stop, to go on elsewhere.
+
+    @property
+    def view(self) -> Running:
+        result, group = self.result, self.group
+        can_move = result.checkpoint is not None
+        return Running(
+            result.number, result.config, result.reports, group.bundles, group.nodes, can_move
+        )
+
+
+class _Driver:
+    def __init__(
+        self,
+        client: Client,
+        train: Callable[[Trial], Any],
+        pool: GroupPool,
+        search: Search,
+        store: Folder | None,
+        allocate: Allocate | None,
+        max_running: int,
+    ) -> None:
+        self._client = client
+        self._train = train
+        self._pool = pool
+        self._search = search
+        self._store = store
+        self._allocate = allocate
+        self._max_running = max_running
+        self._waiting: dict[Key, deque[tuple[Result, Bundles]]] = {}
+        self._active: dict[Future[News], _Active] = {}
+        self._runners: weakref.WeakKeyDictionary[Group, Actor] = weakref.WeakKeyDictionary()
+        self._saved_reports: dict[Result, int] = {}  # How many there were at the last checkpoint.
+        self._losses: Counter[Result] = Counter()
+        self._nodes: list[Node] | None = None
+
+    def enqueue(self, result: Result, bundles: Bundles, first: bool = False) -> None:
+        line = self._waiting.setdefault(key_of(bundles), deque())
+        line.insert(0 if first else len(line), (result, bundles))
+        del result.reports[self._saved_reports.setdefault(result, len(result.reports)) :]
+
+    def drive(self, results: list[Result], table: Progress) -> None:
+        tick_at = 0.0
+        while self._waiting or self._active:
+            self._pool.reconcile(self._wanted())
+            changes = self._pool.changes()
+            if self._start_trials():
+                continue
+            if time.monotonic() >= tick_at:
+                tick_at = time.monotonic() + TICK_S
+                self._reallocate()
+                self._show(results, table)
+            news, _ = concurrent.futures.wait([*self._active, *changes], TICK_S, "FIRST_COMPLETED")
+            for future in [future for future in self._active if future in news]:
+                self._hear(self._active.pop(future), future)
+        self._show(results, table)
+
+    def _wanted(self) -> list[Bundles]:
+        room = self._max_running - len(self._active)
+        most = self._pool.max_staged + len(self._active)
+        lines = (itertools.islice(line, most) for line in self._waiting.values())
+        turns = filter(None, itertools.chain(*itertools.zip_longest(*lines)))
+        moving = [a.target for a in self._active.values() if a.target and not a.next_group]
+        return [*moving, *(bundles for _, bundles in itertools.islice(turns, room))]
+
+    def _show(self, results: list[Result], table: Progress) -> None:
+        if table.shown:
+            staged = [group for group, state in self._pool.groups().items() if state == "staged"]
+            running = {active.result.number: active.view for active in self._active.values()}
+            table.show(results, running, self._client.why(staged[0]) if staged else "")
+
+    # Starting
+
+    def _start_trials(self) -> bool:
+        """True if any trial started, or was found unable to."""
+        for active in self._active.values():
+            if active.target and not active.next_group:
+                try:
+                    active.next_group = self._pool.acquire(active.target)
+                except Unschedulable:
+                    active.target = None
+        started = False
+        for key, line in list(self._waiting.items()):
+            while line and len(self._active) < self._max_running:
+                try:
+                    if (group := self._pool.acquire(line[0][1])) is None:
+                        break
+                except Unschedulable as error:
+                    self._conclude(line.popleft()[0], error)
+                else:
+                    self._begin(*line.popleft(), group)
+                started = True
+            if not line:
+                del self._waiting[key]
+        return started
+
+    def _begin(self, result: Result, bundles: Bundles, group: Group) -> None:
+        resources = group.bundles
+        if group not in self._runners:
+            least = dict(resources[0])
+            needs: Any = {name: least.pop(name, 0) for name in ("cpu", "gpu", "memory")}
+            self._runners[group] = self._client.options(
+                group=group, bundle=0, resources=least, confine=True, leaves_on_drain=True, **needs
+            ).actor(Runner)
+        self._search.begin(result)
+        active = _Active(result, bundles, group, self._runners[group], resources[0], resources)
+        details = result.number, result.config, resources, result.checkpoint
+        self._active[active.runner.begin(self._train, *details)] = active
+        self._nodes = None
+
+    # Hearing
+
+    def _hear(self, active: _Active, future: Future[News]) -> None:
+        result, error = active.result, future.exception()
+        if error is not None:
+            return self._failed(active, error)
+        news = future.result()
+        if news.done:
+            if news.value is not None and not active.leaving:
+                result.value = news.value
+            return self._leave(active, not news.draining, goes_on=active.leaving)
+        result.value = news.value
+        result.reports.append(news.value)
+        if news.checkpoint is not None:
+            result.checkpoint, self._saved_reports[result] = news.checkpoint, len(result.reports)
+            del self._losses[result]
+            if self._store is not None:
+                self._store.save(result)
+        try:
+            result.pruned = self._search.should_prune(result)
+        except (TypeError, ValueError) as unusable:
+            return self._leave(active, False, unusable)
+        if not result.pruned:
+            self._adjust(active, [active, *self._active.values()])
+            active.leaving = news.checkpoint is not None and (
+                news.draining or self._may_move(active)
+            )
+        stops = result.pruned or active.leaving
+        self._active[active.runner.resume(None if stops else self._granted(active))] = active
+        return None
+
+    def _failed(self, active: _Active, error: BaseException) -> None:
+        result = active.result
+        # The same error may come from an actor of the trial's own.
+        lost = isinstance(error, ActorLost) and active.runner.ping().exception() is not None
+        self._losses[result] += lost
+        resumes = lost and result.checkpoint is not None and self._losses[result] <= MAX_LOSSES
+        if result.pruned:
+            return self._leave(active, False)
+        return self._leave(active, False, error, goes_on=resumes or active.leaving)
+
+    def _leave(
+        self,
+        active: _Active,
+        reuse: bool,
+        error: BaseException | None = None,
+        goes_on: bool = False,
+    ) -> None:
+        result, next_group = active.result, active.next_group
+        if not goes_on:
+            self._conclude(result, error)
+        elif next_group is None:
+            self.enqueue(result, active.target or active.bundles, first=True)
+        else:
+            del result.reports[self._saved_reports[result] :]
+            self._begin(result, active.target or active.bundles, next_group)
+        self._pool.reconcile(self._wanted())
+        if next_group is not None and not goes_on:
+            self._pool.release(next_group)
+        as_begun = active.group.bundles[0] == active.least
+        self._pool.release(active.group, reuse and as_begun, keep=[active.runner])
+        self._reallocate()
+
+    def _conclude(self, result: Result, error: BaseException | None) -> None:
+        result.done, result.error = True, error
+        self._search.end(result)
+        if self._store is not None:
+            self._store.save(result)
+
+    # Resources that change
+
+    def _reallocate(self) -> None:
+        self._nodes, running = None, list(self._active.values())
+        if self._allocate is not allocation.share_cpus or not self._waiting:
+            for active in running:
+                self._adjust(active, running)
+
+    def _known_nodes(self) -> list[Node]:
+        self._nodes = self._nodes or self._client.nodes()
+        return self._nodes
+
+    def _adjust(self, active: _Active, running: list[_Active]) -> None:
+        if self._allocate is None or active.leaving or not _in_place(active.group):
+            return
+        if self._allocate is allocation.share_cpus and (self._waiting or active.target):
+            return
+        view, nodes = active.view, self._known_nodes()
+        waiting = sum(map(len, self._waiting.values()))
+        target = self._allocate(view, [other.view for other in running], waiting, nodes)
+        if target is None or active.next_group:
+            return
+        active.target = None
+        if key_of(target) == key_of(view.resources):
+            return
+        if allocation.fits_in_place(view, target, nodes, active.least):
+            with contextlib.suppress(Refused, Unschedulable):  # Its own actors may need more.
+                self._pool.resize(active.group, target)
+                active.bundles, self._nodes = target, None
+                active.group.wait(RESIZE_PATIENCE_S)
+        elif view.can_move:
+            active.target = target
+
+    def _may_move(self, active: _Active) -> bool:
+        """It keeps its place until it has another, unless that place is part of the other."""
+        if active.target is None or active.next_group is not None:
+            return active.next_group is not None
+        return allocation.needs_own_room(active.view, active.target, self._known_nodes())
+
+    def _granted(self, active: _Active) -> Resources:
+        if _in_place(active.group):
+            active.resources = active.group.bundles
+        return active.resources
+
+
+def _in_place(group: Group) -> bool:
+    with contextlib.suppress(Unschedulable, NotFound):
+        return group.wait(0)
+    return False

@@ -1,0 +1,64 @@
+"""What is known of each trial, and the folder that keeps it for a run that is interrupted."""
+
+import fcntl
+import os
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+FORMAT = 1
+
+
+@dataclass(eq=False)
+class Result:
+    number: int
+    config: Any = None
+    value: Any = None  # What the trial returned or, if that was None, last reported.
+    error: BaseException | None = None
+    pruned: bool = False
+    reports: list[Any] = field(default_factory=list, repr=False)
+    checkpoint: Any = field(default=None, repr=False)
+    done: bool = field(default=False, repr=False)
+    suggestion: Any = field(default=None, repr=False)  # What a study needs to ask for it again.
+
+
+class Folder:
+    """A file for each trial, replaced whole at each checkpoint and at its end."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path).expanduser()
+        self._path.mkdir(parents=True, exist_ok=True)
+        self._lock = (self._path / "lock").open("a")
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._lock.close()
+            raise ValueError(f"another run is using {self._path}") from None
+
+    def load(self) -> dict[int, Result]:
+        results = {}
+        for file in self._path.glob("trial-*.pickle"):
+            try:
+                version, fields = pickle.loads(file.read_bytes())
+            except Exception as error:
+                raise ValueError(f"{file} cannot be read: {error!r}") from None
+            if version > FORMAT:
+                raise ValueError(f"{file} was written by a newer ebbtide")
+            results[fields["number"]] = Result(**fields)
+        return results
+
+    def save(self, result: Result) -> None:
+        fields = dict(vars(result))
+        try:
+            pickle.loads(cloudpickle.dumps(result.error))
+        except Exception:  # One that cannot be rebuilt must not keep the folder from opening.
+            fields["error"] = RuntimeError(repr(result.error))
+        draft = self._path / "draft"
+        draft.write_bytes(cloudpickle.dumps((FORMAT, fields)))
+        draft.replace(self._path / f"trial-{result.number}.pickle")
+
+    def close(self) -> None:
+        self._lock.close()

@@ -14,6 +14,7 @@ MODULES = (
     "launching",
     "slurm",
     "sharing",
+    "tuning",
 )
 
 

@@ -15,6 +15,7 @@ MODULES = (
     "slurm",
     "sharing",
     "tuning",
+    "grid_search",
 )
 
 

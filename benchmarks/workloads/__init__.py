@@ -16,6 +16,7 @@ MODULES = (
     "sharing",
     "tuning",
     "grid_search",
+    "hosted_dask",
 )
 
 

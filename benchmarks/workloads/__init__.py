@@ -17,6 +17,7 @@ MODULES = (
     "tuning",
     "grid_search",
     "hosted_dask",
+    "hosted_ray",
 )
 
 

@@ -12,7 +12,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import cache, cached_property, partial
-from types import BuiltinMethodType, CodeType, MethodType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import cloudpickle
@@ -28,7 +28,9 @@ except ImportError as error:
 __all__ = ["Backend", "backend"]
 
 # Long enough to hide the cost of a call, and short enough for the workers to end together.
-BATCH_S = 0.05
+BATCH_S = 0.1
+# A few quick calls say little about the rest.
+BATCH_GROWTH = 8
 # Too high a guess only queues more batches, while too low a one would leave CPUs idle.
 UNSEEN_NODE_CPUS = 32
 # joblib reads twice this many calls ahead.
@@ -126,7 +128,7 @@ class _ParallelsBackend(Backend):
         results, seconds = out.result()
         # By the worker's clock: joblib's own would count the wait for a node as work.
         fitting = int(BATCH_S * len(results) / max(seconds, 1e-6))
-        self._batch_size = max(1, min(fitting, max(self._batch_size, 2 * len(results))))
+        self._batch_size = max(1, min(fitting, max(self._batch_size, BATCH_GROWTH * len(results))))
         return results
 
     def compute_batch_size(self) -> int:
@@ -297,6 +299,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._arrays = arrays
         self._file = io.BytesIO()
         self._apart: list[Any] = []
+        self._plain: set[type] = set()  # Met already, and of no interest. Most objects are.
+        self.dispatch_table = dict(cloudpickle.Pickler.dispatch_table)  # A `ChainMap` is slow.
         super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
 
     def pack(self, batch: object) -> tuple[bytes, list[Any]]:
@@ -304,6 +308,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._file.getvalue(), self._apart
 
     def reducer_override(self, obj: Any) -> Any:
+        if (kind := type(obj)) in self._plain:
+            return NotImplemented
+        if not (issubclass(kind, _SPECIAL_KINDS) or hasattr(kind, "nbytes")):
+            self._plain.add(kind)
         stand_in = obj if _is_for_the_client(obj) else self._arrays.stand_in(obj)
         if stand_in is None:
             return super().reducer_override(obj)
@@ -312,6 +320,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 _CLIENTS_KINDS = (type, CodeType, type(cache(len)), concurrent.futures.Future, ebbtide.Shared)
+_SPECIAL_KINDS = (*_CLIENTS_KINDS, FunctionType, MethodType, BuiltinMethodType)
 
 
 def _is_for_the_client(obj: Any) -> bool:

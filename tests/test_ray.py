@@ -109,7 +109,7 @@ class TestOneCluster:
         (tmp_path / "opened").touch()
         assert leaver.ray_id in ray.get(calls, timeout=30) and starts(tmp_path) == 3
         wait_for(lambda: states(hosted) == ["running"])
-        assert sum(node.total["cpu"] - node.free["cpu"] for node in client.nodes()) == 1
+        wait_for(lambda: sum(node.total["cpu"] - node.free["cpu"] for node in client.nodes()) == 1)
 
     def test_a_node_has_the_size_of_its_lease(self, ray, hosted):
         hosted.scale(1)

@@ -4,7 +4,7 @@ Each has one Ray node of two CPUs, and is warm. The hosted cluster also has its 
 no CPU through which the driver connects, and adapts between one node and one, so that the cost of
 watching demand is counted.
 
-hosted-ray  The times of three jobs: 40 tasks that each count primes; 2,000 empty tasks; and a
+hosted-ray  The times of three jobs: 16 tasks that each count primes; 1,000 empty tasks; and a
             shuffle, in which 8 tasks each make 8 arrays of 2 MB and 8 more each sum one from each.
 """
 
@@ -15,8 +15,8 @@ from benchmarks.runner import reason_to_skip
 from benchmarks.spec import Metric, Ratio, Workload
 from benchmarks.systems.base import WORKERS
 
-PRIME_TASKS, PRIMES_BELOW, PRIMES = 40, 30_000, 3245
-EMPTY_TASKS = 2000
+PRIME_TASKS, PRIMES_BELOW, PRIMES = 16, 30_000, 3245
+EMPTY_TASKS = 1000
 PARTS, PART_ITEMS = 8, 250_000
 
 

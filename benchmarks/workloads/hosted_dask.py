@@ -4,8 +4,8 @@ caller's process and workers of one thread in processes of their own, on loopbac
 dask-shrink  Four workers are given 24 tasks that each sleep for 0.5 s. When the second four have
              started, so that each worker is busy and holds a result, the cluster is told
              `scale(2)`. Each start is written to a file, and starts beyond 24 are counted.
-dask-job     Two workers shuffle 2,000,000 seeded rows in 16 partitions by key and count the
-             distinct keys of each, then run 1,000 tiny tasks. The time is for both, after one run
+dask-job     Two workers shuffle 500,000 seeded rows in 10 partitions by key and count the
+             distinct keys of each, then run 400 tiny tasks. The time is for both, after one run
              to warm up.
 """
 
@@ -21,10 +21,10 @@ from benchmarks.systems.base import HOST, WORKERS
 
 TASKS = 24
 TASK_S = 0.5
-PARTITIONS = 16
-ROWS = 125_000
+PARTITIONS = 10
+ROWS = 50_000
 KEYS = 1000
-TINY_TASKS = 1000
+TINY_TASKS = 400
 
 
 @contextmanager

@@ -86,6 +86,7 @@ WORKLOADS = [
         Metric("Hosted Ray: tasks that compute", "s", **WITHIN_5_PERCENT),
         Metric("Hosted Ray: empty tasks", "s", **WITHIN_5_PERCENT),
         Metric("Hosted Ray: a shuffle", "s", **WITHIN_5_PERCENT),
+        rounds=2,
         reason_to_skip=lambda: reason_to_skip("ray"),
     )
 ]

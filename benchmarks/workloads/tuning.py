@@ -6,8 +6,8 @@ straggler    Four trials whose steps take 0.4 s over their CPUs, with a checkpoi
              have 3 steps and one has 100. Tune has `ResourceChangingScheduler` with its default
              allocation. The time lost to a resize is from the end of the last step at one size to
              the start of the first at the next.
-groups-left  1,000 trials, of which a seeded tenth raise and a twentieth kill their process, under an
-             allocation function that picks sizes at random. Then the head's groups are counted.
+groups-left  1,000 trials, of which a seeded tenth raise and a twentieth kill their process, under
+             an allocation function that picks sizes at random. Then the head counts its groups.
 """
 
 import os
@@ -125,11 +125,11 @@ def groups_left(adapter, quick):
 
     def train(trial):
         for number in range(trial.checkpoint or 0, 4):
+            if number == 2 and trial.config > 0.9:
+                raise ValueError
             trial.report(number, number + 1)
             if number == 1 and trial.config < 0.05:
                 os.kill(os.getpid(), signal.SIGKILL)
-            if number == 2 and trial.config > 0.9:
-                raise ValueError
 
     def allocate(*_):
         return draw.choice([None, *([{"cpu": n}] * k for n in (0.5, 1, 2) for k in (1, 2))])

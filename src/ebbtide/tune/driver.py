@@ -22,7 +22,7 @@ from ebbtide.tune.table import Progress
 
 MAX_LOSSES = 3  # Of one trial's process or node, with no new checkpoint in between.
 TICK_S = 0.25  # How often the table and the nodes are looked at anew.
-RESIZE_PATIENCE_S = 0.05
+RESIZE_PATIENCE_S = 0.01  # One that takes longer is seen at a later report.
 
 
 def run(

@@ -38,8 +38,12 @@ class Deployment(ExitStack):
     def stand_ins(self, count: int, cpu: int) -> subprocess.Popen:
         return self._join("benchmarks.stand_ins", str(count), str(cpu))
 
+    def light_nodes(self, count: int, cpu: int, *options: str) -> subprocess.Popen:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        return self._join("benchmarks.light_nodes", str(count), str(cpu), *options, **pipes)
+
     def client(self) -> ebbtide.Client:
-        return ebbtide.Client(self.addresses, token=self._token())
+        return ebbtide.Client(self.addresses, token=self.token())
 
     def kill(self, daemon: subprocess.Popen) -> None:
         self._daemons.remove(daemon)
@@ -55,18 +59,18 @@ class Deployment(ExitStack):
 
         wait_until(settled)
 
-    def _token(self) -> str:
+    def token(self) -> str:
         file = self.folder / "0" / "token"
         self.wait_for(lambda: file.exists() and file.read_text())
         return file.read_text().strip()
 
-    def _join(self, *command: str) -> subprocess.Popen:
+    def _join(self, *command: str, **pipes) -> subprocess.Popen:
         address = ",".join(self.addresses)
-        return self._launch([*command, "--address", address], {"EBBTIDE_TOKEN": self._token()})
+        return self._launch([*command, "--address", address], {"EBBTIDE_TOKEN": self.token()}, **pipes)
 
-    def _launch(self, command: list, env: dict[str, str], stderr=None) -> subprocess.Popen:
+    def _launch(self, command: list, env: dict[str, str], stderr=None, **pipes) -> subprocess.Popen:
         daemon = subprocess.Popen(
-            [sys.executable, "-m", *command], env=os.environ | env, stderr=stderr
+            [sys.executable, "-m", *command], env=os.environ | env, stderr=stderr, **pipes
         )
         self.enter_context(daemon)
         self.callback(daemon.terminate)

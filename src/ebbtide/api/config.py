@@ -116,8 +116,8 @@ class HeadConfig(Struct):
         return HeadSettings(*timeouts, durable)
 
     @classmethod
-    def load(cls, path: Path) -> "HeadConfig":
-        """Everything is checked here, before anything is launched."""
+    def load(cls, path: Path, providers: bool = True) -> "HeadConfig":
+        """All is checked here, before anything is launched. A replay needs no `providers`."""
         import tomllib
 
         from ebbtide.api.decoding import decode
@@ -130,7 +130,7 @@ class HeadConfig(Struct):
             policy_named(config.policy)
             if not isinstance(tables, list) or not all(isinstance(t, dict) for t in tables):
                 raise ValueError("start each manager with [[manager]], in double brackets")
-            config.manager = [_manager(table, folder) for table in tables]
+            config.manager = [_manager(table, folder, providers) for table in tables]
             names = [manager.name for manager in config.manager]
             if len(set(names)) < len(names):
                 raise ValueError(f"two managers have the same name: {', '.join(names)}")
@@ -139,12 +139,15 @@ class HeadConfig(Struct):
         return config
 
 
-def _manager(table: dict[str, Any], folder: Path) -> ManagerConfig:
+def _manager(table: dict[str, Any], folder: Path, providers: bool) -> ManagerConfig:
     from ebbtide.api.decoding import decode
     from ebbtide.providers.registry import BUILT_IN, provider_named
 
     where = f"the manager {table['name']!r}" if "name" in table else "a manager"
     name = table["provider"] = str(table.get("provider", LOCAL)).lower()
+    if not providers:  # Nor are local nodes held to this machine's size.
+        table.pop(name, None)
+        return decode(table | {"provider": "replay"}, ManagerConfig, folder, where)
     provider, own = provider_named(name), table.pop(name, {})
     for key, value in table.items():
         if isinstance(value, dict) and key not in ManagerConfig.__struct_fields__:

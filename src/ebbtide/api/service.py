@@ -8,6 +8,7 @@ import signal
 import socket
 import ssl
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -43,6 +44,7 @@ class Service(msgspec.Struct):
     context: ssl.SSLContext | None = None
     pin: str = ""
     advertise: str | None = None
+    record: Path | None = None
     trial: bool = False
     stop_timeout_s: float = STOP_TIMEOUT_S
 
@@ -70,7 +72,7 @@ async def serve(service: Service) -> Exit:
     settings = service.config.settings(durable=store is not None)
     epoch, policy = store.epoch if store else 1, policy_named(service.config.policy)
     machine = HeadMachine(service.state, epoch, settings, service.pin, HeadShell.now(), policy)
-    head = HeadShell(machine, store)
+    head = HeadShell(machine, store, service.record)
     head.stop_on_errors()
 
     async def stop() -> None:

@@ -28,6 +28,7 @@ def run(
     url: str | None,
     pem_files: list[Path],
     advertise: str | None,
+    record: Path | None,
 ) -> Exit:
     addresses.split(listen)
     addresses.split(advertise or listen)
@@ -58,7 +59,9 @@ def run(
                 "listening on %s; the token is in %s", addresses.of(listener), folder / "token"
             )
             return service.run(
-                service.Service(config, listener, state, opened, None, context, pin, advertise)
+                service.Service(
+                    config, listener, state, opened, None, context, pin, advertise, record
+                )
             )
 
 

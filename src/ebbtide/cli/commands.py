@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from ebbtide.cli import clusters, jobs
+from ebbtide.cli import clusters, jobs, simulate
 from ebbtide.cli.options import DEFAULT_ADDRESS, Address, Json, StateDir, ask, group, pairs
 from ebbtide.model.credentials import Role, check_user_name
 from ebbtide.model.errors import ConfigError, EbbtideError
@@ -23,6 +23,7 @@ log = logging.getLogger("ebbtide")
 
 app.add_typer(clusters.app, name="cluster")
 app.add_typer(jobs.app, name="job")
+app.add_typer(simulate.app, name="simulate")
 
 
 @app.command()
@@ -42,6 +43,9 @@ def head(
             help="postgresql://... Default: SQLite in the state folder.",
         ),
     ] = None,
+    record: Annotated[
+        Path | None, Option(help="Add its demand to this CSV, for `simulate scaling`.")
+    ] = None,
     tls_cert: Annotated[Path | None, Option(help="Your own certificate chain, in PEM.")] = None,
     tls_key: Annotated[
         Path | None, Option(help="Its key, unless that is in the same file.")
@@ -55,7 +59,9 @@ def head(
     pem_files = [path for path in (tls_cert, tls_key) if path]
     _log_to_terminal()
     _finish(
-        standing.run(settings, listen, tokens.state_folder(state_dir), store, pem_files, advertise)
+        standing.run(
+            settings, listen, tokens.state_folder(state_dir), store, pem_files, advertise, record
+        )
     )
 
 

@@ -13,6 +13,12 @@ def as_json(value: object) -> None:
     print(msgspec.json.format(msgspec.json.encode(value)).decode())
 
 
+def figures(found: dict[str, float | list[float]]) -> None:
+    for name, value in found.items():
+        numbers = value if isinstance(value, list) else [value]
+        print(f"{name:24}", *(f"{n:,.2f}" if isinstance(n, float) else f"{n:,}" for n in numbers))
+
+
 def drain(report: DrainReport) -> None:
     print(
         f"{report.node} left after {report.seconds:.1f} s. Calls finished: {report.finished}, "

@@ -28,6 +28,8 @@ MAX_PRIORITIES = 16
 class Demand:
     def __init__(self, commands: list[Command], home: str | None) -> None:
         self.active: dict[int, Queue] = {}  # Those with calls, or that the head thinks have.
+        self.parked: dict[int, Queue] = {}  # Infeasible ones, which need no restating.
+        self._restate_all = False
         self.lineage: tuple[int, ...] = ()
         self.due_at = self.lend_at = NEVER
         self._commands = commands
@@ -42,8 +44,15 @@ class Demand:
 
     def activate(self, queue: Queue) -> None:
         self.active[queue.id] = queue
+        self._restate_all |= self.parked.pop(queue.id, None) is not None
         if queue.id in self._aside_counts:
             self._aside_total[_family(queue.shape)] -= self._aside_counts.pop(queue.id)
+
+    def unpark(self, now: float) -> None:
+        """The head's verdicts have changed, or it may not know them."""
+        if self.parked:
+            self.active |= self.parked
+            self.parked, self._restate_all, self.due_at = {}, True, now
 
     def contended(self, now: float) -> None:
         self._contended_until, self.due_at = now + CONTENTION_S, now
@@ -77,6 +86,9 @@ class Demand:
 
     def tell_head(self, now: float) -> None:
         wants, was_wanted = [], False
+        if whole := self._restate_all:
+            self.unpark(now)
+            self._restate_all = False
         if self._aside or len(self.active) > MAX_PRIORITIES:
             self._set_aside()
         for queue in list(self.active.values()):
@@ -85,6 +97,8 @@ class Demand:
             queue.stated = max(0, count - borrowed)
             if queue.stated:
                 wants.append(self._want(queue, queue.stated, borrowed, now))
+                if queue.unfit and not queue.lanes and self._home is None:
+                    self.parked[queue.id] = self.active.pop(queue.id)
             else:
                 queue.unfit = None
             if not count:
@@ -93,9 +107,10 @@ class Demand:
                 del self.active[queue.id]
         if self._aside:
             self._count_the_rest(wants)
-        if wants or was_wanted:
-            self._commands.append(Send(HEAD, m.Demand(wants)))
-        self.due_at = now + m.DEMAND_BEAT_S if wants else NEVER
+        keep = bool(self.parked) and not whole
+        if wants or was_wanted or keep:
+            self._commands.append(Send(HEAD, m.Demand(wants, keep)))
+        self.due_at = now + m.DEMAND_BEAT_S if wants or keep else NEVER
 
     def tell_node(self, connected: bool, now: float) -> None:
         self.lend_at = NEVER

@@ -104,6 +104,7 @@ class ClientMachine(Machine):
             queue.unfit = None
             if queue.actor is not None and queue.actor.watched and not queue.actor.ended:
                 self.send(HEAD, m.Watch(queue.actor.id))
+        self.demand.unpark(now)
         self.demand.due_at = now
 
     def ask(self, question: m.Question) -> None:
@@ -142,7 +143,7 @@ class ClientMachine(Machine):
                 if queue.actor is None:
                     self.demand.activate(queue)
                 if queue.unfit is not None:
-                    self._timer_at = now
+                    self._timer_at = self._unfit.due_at = now
             if not task.dead:
                 task.queue, task.queued_at, task.turn = queue, now, (turn := turn + 1)
                 queue.tasks.append(task)
@@ -448,10 +449,13 @@ class ClientMachine(Machine):
                 queue.tasks.clear()
             elif slots:
                 self._dispatcher.dispatch(queue, slots)
+            if queue.id in demand.parked:
+                demand.activate(queue)
             if queue.actor is None and queue.id in demand.active:
                 demand.changed(queue, slots, now)
                 if queue.unfit is not None and queue.queued:
-                    self._timer_at = min(self._timer_at, now + RESTATE_AFTER_S)
+                    self._unfit.due_at = min(self._unfit.due_at, now + RESTATE_AFTER_S)
+                    self._timer_at = min(self._timer_at, self._unfit.due_at)
         if now >= demand.due_at:
             demand.tell_head(now)
         if now >= demand.lend_at:

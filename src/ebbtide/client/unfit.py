@@ -14,13 +14,15 @@ class Unfit:
         self, commands: list[Command], demand: Demand, cancel: Callable[[list[Task], bool], None]
     ) -> None:
         self.fit_timeout_s = 0.0  # The head's, for calls that have none of their own.
+        self.due_at = NEVER
         self._commands = commands
         self._demand = demand
         self._cancel = cancel
 
     def judged(self, verdicts: m.Unfit, now: float) -> None:
-        for queue in self._demand.active.values():
-            reason, queue.final = verdicts.reasons.get(queue.id), queue.id in verdicts.final
+        final, self.due_at = set(verdicts.final), now
+        for queue in self._queues():
+            reason, queue.final = verdicts.reasons.get(queue.id), queue.id in final
             if reason is not None and queue.unfit is None:
                 queue.unfit_since = now
                 patience = max((self._patience(queue, task) for task in queue.live()), default=0)
@@ -28,6 +30,11 @@ class Unfit:
                     text = f"{reason}. Waiting up to {patience:g} s for a node that fits."
                     self._commands.append(Warn(text))
             queue.unfit = reason
+        if not self._demand.parked.keys() <= verdicts.reasons.keys():
+            self._demand.unpark(now)
+
+    def _queues(self) -> list[Queue]:
+        return [*self._demand.active.values(), *self._demand.parked.values()]
 
     def forbidden(self, reasons: dict[int, str]) -> None:
         for queue in self._demand.active.values():
@@ -36,8 +43,10 @@ class Unfit:
 
     def expire(self, now: float) -> float:
         """Fail the calls that have waited long enough. Says when to look again."""
+        if now < self.due_at:
+            return self.due_at
         soon, next_at = now + RESTATE_AFTER_S, NEVER
-        for queue in self._demand.active.values():
+        for queue in self._queues():
             if queue.unfit is None:
                 continue
             if queue.borrowed:  # They are running on a loan.
@@ -50,6 +59,7 @@ class Unfit:
                     self._demand.due_at = now  # So that later calls are judged afresh.
                 else:
                     next_at = min(next_at, max(due, soon))
+        self.due_at = next_at
         return next_at
 
     def _patience(self, queue: Queue, task: Task) -> float:

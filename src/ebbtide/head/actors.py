@@ -17,7 +17,7 @@ from ebbtide.model.errors import NotFound, Refused
 from ebbtide.model.machine import NEVER
 from ebbtide.model.options import Traits
 from ebbtide.model.shape import Shape
-from ebbtide.scheduling.ledger import Account, Lease
+from ebbtide.scheduling.account import Account, Lease
 from ebbtide.scheduling.scheduler import Scheduler
 
 # Nodes that may be lost under an actor that has not started yet, before that counts as its death.

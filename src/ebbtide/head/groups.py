@@ -16,8 +16,8 @@ from ebbtide.model.machine import NEVER
 from ebbtide.model.resources import GPU, PROCESSES, UNIT, Amounts, Needs
 from ebbtide.model.shape import Shape, Strategy
 from ebbtide.scheduling import deadlock, gangs
+from ebbtide.scheduling.account import Account, Lease
 from ebbtide.scheduling.gangs import Gang
-from ebbtide.scheduling.ledger import Account, Lease
 
 UNTANGLE_EVERY_S = 0.25
 
@@ -275,7 +275,9 @@ class Groups(Residents[Group]):
             for n, lease in group.bundles.items()
         }
         kept = {n: shape for n, shape in kept.items() if shape != group.bundles[n].shape}
-        accounts = list(self.scheduler.ledger.accounts.values())
+        accounts = self.scheduler.search.around(request.gang)
+        own = (self.scheduler.ledger.accounts[lease.node] for lease in group.bundles.values())
+        accounts = list(dict.fromkeys([*accounts, *own]))
         if not kept or gangs.plan(accounts, request.gang, {}):
             return False
         rooms, trimmed = {account: dict(account.free) for account in accounts}, {}

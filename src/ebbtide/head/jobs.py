@@ -24,7 +24,7 @@ from ebbtide.model.virtual import DEFAULT, VirtualCluster, title
 from ebbtide.scaling import autoscaler
 from ebbtide.scaling.fleet import Fleet
 from ebbtide.scaling.supply import Census
-from ebbtide.scheduling.ledger import Account
+from ebbtide.scheduling.account import Account
 from ebbtide.scheduling.placement import could_fit
 
 MAX_UNFINISHED = 10_000

@@ -266,7 +266,7 @@ class HeadMachine(Machine):
 
     def _from_client(self, owner: Owner, message: m.Message, now: float) -> None:
         if isinstance(message, m.Demand):
-            self._consider_demand(owner, message.wants, now)
+            self._consider_demand(owner, message, now)
         elif isinstance(message, m.Heard):
             self.send(owner.peer, message)
         elif isinstance(message, m.Watch):
@@ -280,8 +280,8 @@ class HeadMachine(Machine):
         else:
             raise ProtocolError(f"unexpected {type(message).__name__}")
 
-    def _consider_demand(self, owner: Owner, wants: list[m.Want], now: float) -> None:
-        refusals = {}
+    def _consider_demand(self, owner: Owner, demand: m.Demand, now: float) -> None:
+        refusals, wants = {}, demand.wants
         for want in wants:
             if want.shape.cluster != owner.principal.cluster:
                 want.shape = structs.replace(want.shape, cluster=owner.principal.cluster)
@@ -291,7 +291,8 @@ class HeadMachine(Machine):
                 refusals[want.shape_id] = refusal
         if refusals:
             self.send(owner.peer, m.Forbidden(refusals))
-        self._set_demand(owner.id, [want for want in wants if want.shape_id not in refusals], now)
+        allowed = [want for want in wants if want.shape_id not in refusals]
+        self._set_demand(owner.id, allowed, now, demand.keep_unfit)
 
     def _owner_left(self, owner: Owner, grace_s: float, now: float) -> None:
         del self.owners[owner.id]
@@ -326,10 +327,12 @@ class HeadMachine(Machine):
         for node in sorted(nodes & self.membership.sessions.keys()):
             self.membership.tell(node, message)
 
-    def _set_demand(self, owner: str, wants: list[m.Want], now: float) -> None:
-        self.scheduler.set_demand(owner, wants, now)
+    def _set_demand(
+        self, owner: str, wants: list[m.Want], now: float, keep_unfit: bool = False
+    ) -> None:
+        self.scheduler.set_demand(owner, wants, now, keep_unfit)
         self._demand_expires.pop(owner, None)
-        if wants:
+        if wants or keep_unfit:
             self._demand_expires[owner] = now + DEMAND_EXPIRES_S
 
     def _settle_vacated(self, now: float) -> None:

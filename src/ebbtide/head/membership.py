@@ -4,6 +4,7 @@ There is one way out. A node drains, says that it is empty and is dismissed; onl
 provider told to stop it, and its record stays until the provider says that it is gone.
 """
 
+import itertools
 from collections.abc import Callable, Iterable
 
 from msgspec import Struct, field, structs
@@ -16,12 +17,15 @@ from ebbtide.model.nodes import NodeInfo, NodeState, notice_s
 from ebbtide.model.status import DrainReport
 from ebbtide.model.virtual import title
 from ebbtide.scaling.fleet import Fleet, Member, Pool, Purpose
-from ebbtide.scheduling.ledger import Account, Lease
+from ebbtide.scheduling.account import Account, Lease
 from ebbtide.scheduling.scheduler import Grant, Scheduler
 
 # How long to wait for a provider to say how a node died, before telling clients without that.
 POST_MORTEM_S = 0.5
 PROBE_EVERY_S = 0.25
+MAX_PROBES = 32  # At a time, in turn.
+# While this many nodes come back between two sweeps, the rest are only waiting their turn.
+RUSH = 32
 # A node with a time limit drains while a call this much longer than usual could still finish.
 DURATION_MARGIN = 1.25
 
@@ -68,6 +72,7 @@ class Membership:
         self._detached: dict[str, None] = {}
         self._unheard: set[str] = set()
         self._probe_at = 0.0
+        self._rejoins = 0
         self.epoch = 0
         self.dropped_peers: list[Peer] = []
         self.sessions: dict[str, Session] = {}
@@ -102,6 +107,7 @@ class Membership:
             session.peer, session.heard_at, session.loans = peer, now, []
             self._scheduler.set_loans(info.id, [])
             self._scheduler.set_reachable(info.id, True)
+            self._rejoins += 1
             self._unheard.discard(info.id)
             self._detached.pop(info.id)
             self._recalls.pop(info.id, None)
@@ -279,7 +285,7 @@ class Membership:
         """Its connection broke. If it can come back, it is given up only once it is found dead."""
         if self.settings.durable:
             self._detach(session)
-            self._probe_at = now
+            self._probe_at = now if len(self._detached) <= MAX_PROBES else self._probe_at
         else:
             self.give_up(session, "its connection closed", now)
 
@@ -305,7 +311,9 @@ class Membership:
         if now >= self._probe_at:
             self._probe_at = now + PROBE_EVERY_S
             places = {node: self.unfenced[node][1] for node in suspects if node in self.unfenced}
-            places |= {node: _known_address(self.sessions[node].member) for node in self._detached}
+            for node in list(itertools.islice(self._detached, MAX_PROBES)):
+                self._detached[node] = self._detached.pop(node)
+                places[node] = _known_address(self.sessions[node].member)
             self._commands += (Probe(node, address) for node, address in places.items() if address)
 
     def disown(self, member: Member, reason: str, now: float) -> None:
@@ -421,10 +429,10 @@ class Membership:
             return
         # If the head itself was paused, the silence may be its own.
         paused = now - self._swept_at > 2 * interval
-        self._swept_at = now
+        rush, self._rejoins, self._swept_at = self._rejoins >= RUSH, 0, now
         self.unfenced = {node: lost for node, lost in self.unfenced.items() if lost[0] > now}
         for session in list(self.sessions.values()):
-            if paused:
+            if paused or (rush and session.peer is None):
                 session.heard_at = now
             elif now >= session.heard_at + timeout:
                 self._depart(session.member, f"it was silent for {timeout:g} s", now, planned=False)
@@ -432,7 +440,9 @@ class Membership:
             if session.expires_at < NEVER:
                 self._mind_time_limit(session, now)
         quietest = min((session.heard_at for session in self.sessions.values()), default=NEVER)
-        self._sweep_at = min(now + interval, quietest + timeout)
+        self._sweep_at = min(
+            now + interval, max(quietest + timeout, now + len(self.sessions) * 1e-5)
+        )
         for pool in self._fleet.pools.values():
             for member in pool.having(NodeState.BOOTING):
                 if now - member.since > pool.type.boot_timeout:

@@ -13,6 +13,7 @@ from ebbtide.scheduling.request import Request
 STUCK_AFTER_S = 1.0
 WARN_AGAIN_S = 300.0
 CONTENTION_EVERY_S = 0.25
+MAX_LEASES_PER_CHECK = 10_000
 
 
 class Notices:
@@ -27,43 +28,45 @@ class Notices:
         self._stuck_check_at = self._contention_at = 0.0
 
     def report_contention(self, now: float) -> None:
-        held = self._scheduler.ledger.held
+        held, fronts = self._scheduler.ledger.held, self._scheduler.fronts()
         if now >= self._contention_at and any(
-            key not in held and not request.borrowing
-            for key, request in self._scheduler.waiting.items()
+            r.key not in held and not r.borrowing for r in fronts
         ):
             self._contention_at = now + CONTENTION_EVERY_S
-            for owner in dict.fromkeys(key[0] for key in held):
+            for owner in dict.fromkeys(key[0] for key in self._scheduler.ledger.yielding):
                 self._owners.tell(owner, m.Contended())
 
     def find_stuck(self, now: float) -> None:
         """Tell callers of work that waiting will not help, so that nothing hangs in silence."""
         if now < self._stuck_check_at:
             return
-        self._stuck_check_at = now + STUCK_AFTER_S / 2
+        self._stuck_check_at, scheduler = now + STUCK_AFTER_S / 2, self._scheduler
         self._warned = {key: until for key, until in self._warned.items() if until > now}
         findings: dict[object, str | None] = {}
-        for request in list(self._scheduler.waiting.values()):
-            served = request.key in self._scheduler.ledger.held or request.borrowing
-            if (
-                served
-                or now < request.unserved_since + STUCK_AFTER_S
-                or self._scaler.may_supply(request)
-            ):
-                request.warning = None
-            elif deadlock.blocked_by_ancestors(self._scheduler, request):
+        # Each finding looks at every lease, so a large cluster gets a few at a time, or none.
+        budget = MAX_LEASES_PER_CHECK // (1 + len(scheduler.ledger.leases))
+        for request in list(scheduler.fronts()):
+            served = request.key in scheduler.ledger.held or request.borrowing
+            if served or now < request.unserved_since + STUCK_AFTER_S:
+                continue
+            if self._scaler.may_supply(request):
+                continue
+            if deadlock.blocked_by_ancestors(scheduler, request):
                 reason = "the tasks that wait for it hold what it needs, and they lend only CPU"
                 reason += ", which a group cannot borrow" * (request.gang is not None)
-                self._scheduler.condemn(request, f"nothing can fit {request}: {reason}")
-            else:
-                wish = request.gang or request.shape
-                if wish not in findings:
-                    findings[wish] = self._desk.reports.blockers(request)
-                    fresh = (request.root, wish) not in self._warned
-                    if findings[wish] and fresh and request.shape.warn:
-                        self._warned[request.root, wish] = now + WARN_AGAIN_S
-                        self._warn(request, f"{request} cannot be placed: {findings[wish]}")
-                request.warning = findings[wish]
+                scheduler.condemn(request, f"nothing can fit {request}: {reason}")
+                continue
+            wish = request.gang or request.shape
+            if wish not in findings and budget > 0:
+                findings[wish], budget = self._desk.reports.blockers(request), budget - 1
+            if (
+                findings.get(wish)
+                and request.shape.warn
+                and (request.root, wish) not in self._warned
+            ):
+                self._warned[request.root, wish] = now + WARN_AGAIN_S
+                self._warn(request, f"{request} cannot be placed: {findings[wish]}")
+        self._desk.reports.findings = findings
 
     def _warn(self, request: Request, text: str) -> None:
         residents, resident = self._desk.resident_of(request.owner)
@@ -90,7 +93,7 @@ class Notices:
         failure = None
         for pool in dict.fromkeys(self._membership.failed_launches):
             failure = f"a node of type {pool.type.name} failed to start: {pool.error}"
-            for request in {r.owner: r for r in self._scheduler.waiting.values()}.values():
+            for request in {r.owner: r for r in self._scheduler.fronts()}.values():
                 self._warn(request, failure)
         self._membership.failed_launches.clear()
         if self._desk.awaiting_minimum and (failure or self._has_minimum()):

@@ -16,7 +16,7 @@ from ebbtide.model.shape import Shape, Strategy
 from ebbtide.model.status import JobState
 from ebbtide.model.virtual import DEFAULT, VirtualCluster
 from ebbtide.scaling.fleet import Purpose
-from ebbtide.scheduling.ledger import Lease
+from ebbtide.scheduling.account import Lease
 
 
 class Cluster(Struct):

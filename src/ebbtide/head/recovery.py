@@ -14,7 +14,7 @@ from ebbtide.model import messages as m
 from ebbtide.model.credentials import Principal, Role
 from ebbtide.model.nodes import NodeType
 from ebbtide.scaling.fleet import Member, Pool
-from ebbtide.scheduling.ledger import Lease
+from ebbtide.scheduling.account import Lease
 
 # Clients must first notice that the head has changed, so they get longer than after a broken link.
 RETURN_AFTER_RESTART = 3

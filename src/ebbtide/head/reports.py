@@ -30,6 +30,7 @@ class Reports:
         jobs: Jobs,
         scaler: Scaler,
     ) -> None:
+        self.findings: dict[object, str | None] = {}  # Why a shape or a gang may wait for ever.
         self._clusters = clusters
         self._jobs = jobs
         self._scaler = scaler
@@ -92,8 +93,8 @@ class Reports:
     def why_waiting(self, request: Request, now: float) -> str:
         reason = self._scheduler.explain(request)
         if request.key in self._scheduler.waiting:
-            scaling = self._scaler.explain(request, now)
-            return f"{reason}; {scaling}" if scaling else reason
+            finding = self.findings.get(request.gang or request.shape)
+            return "; ".join(filter(None, [reason, finding, self._scaler.explain(request, now)]))
         return reason
 
     def blockers(self, request: Request) -> str | None:

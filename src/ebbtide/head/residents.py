@@ -17,7 +17,7 @@ from ebbtide.model.credentials import Principal
 from ebbtide.model.errors import NotFound, Refused
 from ebbtide.model.machine import NEVER
 from ebbtide.model.shape import Shape, is_job, root_of
-from ebbtide.scheduling.ledger import Lease
+from ebbtide.scheduling.account import Lease
 from ebbtide.scheduling.request import Request
 from ebbtide.scheduling.scheduler import Scheduler
 
@@ -55,6 +55,7 @@ class Residents(ABC, Generic[R]):
         self.wake_at = NEVER
         self._by_root: dict[str, dict[str, R]] = {}
         self._unfit: dict[str, R] = {}
+        self._expire_at = NEVER
         self._epitaphs: OrderedDict[str, m.Ended] = OrderedDict()
 
     @abstractmethod
@@ -144,6 +145,7 @@ class Residents(ABC, Generic[R]):
 
     def end(self, resident: R, reason: str, now: float, unschedulable: bool = False) -> None:
         self.withdraw(resident, now)
+        self._unfit.pop(resident.id, None)
         self.dismantle(resident, reason)
         self.changed.add(resident.id)
         del self.all[resident.id], self._by_root[resident.root][resident.id]
@@ -171,10 +173,14 @@ class Residents(ABC, Generic[R]):
         request = resident.request
         if request is None or request.key not in self.scheduler.infeasible:
             resident.unfit_since = NEVER
-        elif resident.unfit_since == NEVER:
+            self._unfit.pop(resident.id, None)
+            return
+        patience = resident.fit_timeout_s * (not self.scheduler.offers.hopeless(request))
+        self._expire_at = min(self._expire_at, min(now, resident.unfit_since) + patience)
+        if resident.unfit_since == NEVER:
             resident.unfit_since = now
             self._unfit[resident.id] = resident
-            if resident.fit_timeout_s and not self.scheduler.offers.hopeless(request):
+            if patience:
                 wait = f"Waiting up to {resident.fit_timeout_s:g} s for a node that fits."
                 self.warn(resident, f"{self.scheduler.explain(request)}. {wait}")
 
@@ -184,11 +190,13 @@ class Residents(ABC, Generic[R]):
 
     def expire(self, now: float) -> float:
         """Give up on requests that nothing has fitted for too long. Says when the next is due."""
+        if now < self._expire_at:
+            return self._expire_at
         soonest = NEVER
         for resident in list(self._unfit.values()):
             request, due = resident.request, resident.unfit_since + resident.fit_timeout_s
             if request is None or request.key not in self.scheduler.infeasible:
-                del self._unfit[resident.id]
+                self._unfit.pop(resident.id, None)
                 resident.unfit_since = NEVER
             elif due <= now or self.scheduler.offers.hopeless(request):
                 del self._unfit[resident.id]
@@ -196,4 +204,5 @@ class Residents(ABC, Generic[R]):
                 soonest = now
             else:
                 soonest = min(soonest, due)
+        self._expire_at = soonest
         return soonest

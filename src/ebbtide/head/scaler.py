@@ -1,5 +1,8 @@
 """Running the autoscaler for each virtual cluster, and carrying out what it plans."""
 
+import itertools
+from collections.abc import Collection
+
 from ebbtide.head.membership import Membership
 from ebbtide.model.machine import NEVER
 from ebbtide.model.nodes import NodeState
@@ -12,13 +15,18 @@ from ebbtide.scaling.supply import LEND_AFTER_S, Census, Option, Source, Supply
 from ebbtide.scheduling.request import Request
 from ebbtide.scheduling.scheduler import Scheduler
 
+# A plan looks at every node, so beyond this many, plans are this far apart for each one.
+SMALL = 200
+REST_S = 0.0001
+MAX_GAINS_PER_PLAN = 2000
+
 
 class Scaler:
     def __init__(self, fleet: Fleet, scheduler: Scheduler, membership: Membership) -> None:
         self._fleet = fleet
         self._scheduler = scheduler
         self._membership = membership
-        self._consolidate_at = 0.0
+        self._consolidate_at, self._planned_at = 0.0, -NEVER
         self.supplies: dict[str, list[Supply]] = {}  # As the last plan saw them.
         self.wake_at = NEVER
 
@@ -31,12 +39,16 @@ class Scaler:
 
     def decide(self, holds: Holds, now: float) -> None:
         fleet, ledger = self._fleet, self._scheduler.ledger
-        self.wake_at, self.supplies = NEVER, {}
+        size = len(fleet.members) + len(self._scheduler.lines) + 10 * len(fleet.clusters)
+        if size > SMALL and now < self._planned_at + size * REST_S:
+            self.wake_at = self._planned_at + size * REST_S
+            return
+        self.wake_at, self.supplies, self._planned_at = NEVER, {}, now
         if self._membership.recovering:
             return
-        waiting: dict[str, list[Request]] = {}
-        for request in self._scheduler.waiting.values():
-            waiting.setdefault(request.shape.cluster, []).append(request)
+        waiting: dict[str, list[Collection[Request]]] = {}
+        for line in self._scheduler.lines.values():
+            waiting.setdefault(next(iter(line.values())).shape.cluster, []).append(line.values())
         if consolidate := now >= self._consolidate_at:
             self._consolidate_at = now + CHECK_EVERY_S
         census = None
@@ -46,11 +58,8 @@ class Scaler:
         ):
             census = census or Census(fleet, ledger, holds.fixed, now)
             supplies = self.supplies[cluster.name] = census.supplies(cluster, holds.moving)
-            present, wanting = (
-                ledger.by_cluster.get(cluster.name, {}),
-                waiting.get(cluster.name, []),
-            )
-            outlook = Outlook(supplies, present, wanting, fleet, self._scheduler, holds, now)
+            lines = waiting.get(cluster.name, [])
+            outlook = Outlook(supplies, lines, fleet, self._scheduler, holds, now)
             plan = autoscaler.plan(outlook, consolidate)
             self._carry_out(plan, cluster, now)
             if plan.gain or plan.remove or plan.resume or self._tidy(cluster, census, holds, now):
@@ -61,8 +70,9 @@ class Scaler:
 
     def _carry_out(self, plan: Plan, cluster: VirtualCluster, now: float) -> None:
         membership = self._membership
-        for supply, option, reason in plan.gain:
-            self._gain(supply, option, reason, now)
+        each = ((s, option, why) for s, option, count, why in plan.gain for _ in range(count))
+        for gain in itertools.islice(each, MAX_GAINS_PER_PLAN):
+            self._gain(*gain, now)
         for member, reason, purpose in plan.remove:
             if member.lender is not None:
                 membership.move(member, member.lender, reason, now, deadline_s=cluster.deadline_s)

@@ -18,7 +18,7 @@ class HeadSettings(Struct, frozen=True):
 
     @property
     def heartbeat_s(self) -> float:
-        return min(1.0, self.heartbeat_timeout / 8)
+        return min(2.0, self.heartbeat_timeout / 8)
 
     @property
     def silence_s(self) -> float:

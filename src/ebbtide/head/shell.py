@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import logging
 import socket
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ebbtide.head.machine import HeadMachine
 from ebbtide.head.membership import Probe
+from ebbtide.head.recorder import Recorder
 from ebbtide.head.records import Commit
 from ebbtide.model.credentials import Principal
 from ebbtide.model.errors import EbbtideError, StoreError
@@ -31,8 +33,9 @@ MAX_UNREAD_BYTES = 4 * MAX_FRAME_BYTES
 
 
 class HeadShell(Shell[HeadMachine]):
-    def __init__(self, machine: HeadMachine, store: "Store | None") -> None:
+    def __init__(self, machine: HeadMachine, store: "Store | None", record: Path | None) -> None:
         super().__init__(machine)
+        self._recorder = record and Recorder(record, machine.scheduler)
         self._store = store
         self._due = False
         self._logged: Event | None = None
@@ -54,6 +57,8 @@ class HeadShell(Shell[HeadMachine]):
             super().step()
         except StoreError as error:  # Nothing of this pass was sent, and nothing more will be.
             self.exit(Exit(str(error), planned=False))
+        if self._recorder:
+            self._recorder.write(self.now())
         fresh = []
         for event in reversed(self.machine.fleet.events):
             if event is self._logged:

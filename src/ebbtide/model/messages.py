@@ -85,6 +85,7 @@ class Want(Part):
 
 class Demand(Message):
     wants: list[Want]
+    keep_unfit: bool = False  # What the head has found infeasible stands too, as it was.
 
 
 class Route(Message):

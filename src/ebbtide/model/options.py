@@ -1,13 +1,13 @@
 """The options of calls, actors and groups, checked where the user passes them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Protocol, TypedDict, get_args
 
 from msgspec import Struct, structs
 
 from ebbtide.model import resources
 from ebbtide.model.resources import CPU, GPU, MEMORY, checked_count, checked_flag, checked_number
-from ebbtide.model.shape import Kind, Placement, Shape, rounded_timeout
+from ebbtide.model.shape import ANY_OF, Kind, Placement, Shape, rounded_timeout
 
 DEFAULT_RETRIES = 3
 DEFAULT_MAX_PAYLOAD = 8 * 1024**3
@@ -28,7 +28,7 @@ class Options(TypedDict, total=False):
     gpu: float
     memory: int | str
     resources: Mapping[str, float]
-    labels: Mapping[str, str]
+    labels: Mapping[str, str | Collection[str]]
     node: str | None
     placement: Placement
     priority: int
@@ -155,6 +155,13 @@ def _refuse_unknown(options: Mapping[str, Any]) -> None:
             raise TypeError(f"unknown option {name!r}: {nearest(name, known)}")
 
 
+def _labels_of(labels: object) -> tuple[tuple[str, str], ...]:
+    if isinstance(labels, Mapping):
+        several = {key: v for key, v in labels.items() if isinstance(v, list | tuple | set) and v}
+        labels = {**labels, **{key: ANY_OF.join(sorted(set(v))) for key, v in several.items()}}
+    return tuple(sorted(resources.checked_labels(labels).items()))
+
+
 def _shape_of(given: Mapping[str, Any], kind: Kind, timeout: float | None, retries: int) -> Shape:
     cpu = given.get("cpu", 0 if kind == "actor" else 1)
     needs = resources.needs_of(cpu, given.get("gpu"), given.get("memory"), given.get("resources"))
@@ -175,7 +182,7 @@ def _shape_of(given: Mapping[str, Any], kind: Kind, timeout: float | None, retri
             raise ValueError(f"the group has bundles 0 to {len(group.bundles) - 1}, not {bundle}")
     return Shape(
         needs=(*needs, (resources.PROCESSES, 1)),
-        labels=tuple(sorted(resources.checked_labels(given.get("labels")).items())),
+        labels=_labels_of(given.get("labels")),
         node=node and resources.checked_text(node),
         placement=placement,
         priority=checked_count(given.get("priority", 0), "priority", least=-(2**31)),
@@ -184,6 +191,7 @@ def _shape_of(given: Mapping[str, Any], kind: Kind, timeout: float | None, retri
         bundle=bundle,
         timeout=rounded_timeout(timeout),
         once=not retries,
+        movable=given.get("movable") is True,
         warn=checked_flag(given.get("warn", True), "warn"),
         preemptible=checked_flag(given.get("preemptible", False), "preemptible"),
         confine=checked_flag(given.get("confine", False), "confine") and group is not None,

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct
@@ -16,6 +17,7 @@ Kind = Literal["task", "actor", "bundle"]
 
 # Each level of nested work holds a process while it waits.
 MAX_DEPTH = 256
+ANY_OF = "\x1f"  # Joins the values of a label, of which a node needs any one.
 
 
 class Shape(Struct, frozen=True, array_like=True, cache_hash=True, omit_defaults=True):
@@ -34,6 +36,7 @@ class Shape(Struct, frozen=True, array_like=True, cache_hash=True, omit_defaults
     once: bool = False  # Its calls allow no retry.
     preemptible: bool = False
     confine: bool = False  # Its nested work goes in its group too.
+    movable: bool = False
     warn: bool = True  # When actors or groups hold all the room that it could have.
 
     def amount(self, resource: str) -> int:
@@ -50,7 +53,9 @@ class Shape(Struct, frozen=True, array_like=True, cache_hash=True, omit_defaults
     def __str__(self) -> str:
         text = resources.describe(self.needs)
         if self.labels:
-            text += " with " + ", ".join(f"label {key}={value}" for key, value in self.labels)
+            text += " with " + ", ".join(
+                f"label {key}={value.replace(ANY_OF, '|')}" for key, value in self.labels
+            )
         if self.group is not None:
             text += (
                 " in " + ("" if self.bundle is None else f"bundle {self.bundle} of ") + self.group
@@ -61,6 +66,14 @@ class Shape(Struct, frozen=True, array_like=True, cache_hash=True, omit_defaults
 def rounded_timeout(seconds: float | None) -> float:
     """Up to one of eight steps in each doubling, so that many timeouts make few shapes."""
     return 0.0 if seconds is None else 2 ** (math.ceil(8 * math.log2(max(1.0, seconds))) / 8)
+
+
+def label_values(wanted: str) -> list[str]:
+    return wanted.split(ANY_OF)
+
+
+def has_label(labels: Mapping[str, str], key: str, wanted: str) -> bool:
+    return (value := labels.get(key)) == wanted or value in label_values(wanted)
 
 
 def is_job(root: str) -> bool:

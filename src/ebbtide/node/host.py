@@ -13,7 +13,7 @@ from ebbtide.model.machine import HEAD, NEVER, Peer, Send
 from ebbtide.node.pool import Pool
 from ebbtide.node.port import Pace, Port
 from ebbtide.node.records import Begin, Owner, Position, Verdict, Worker
-from ebbtide.scheduling.ledger import Lease
+from ebbtide.scheduling.account import Lease
 
 # What it prints while it has no caller is kept for the next one, up to this many writes.
 MAX_UNSEEN_OUTPUT = 64

@@ -14,7 +14,7 @@ from ebbtide.model.machine import NEVER, Peer, Send
 from ebbtide.node.pool import Pool
 from ebbtide.node.port import HORIZON_S, Pace, Port
 from ebbtide.node.records import Owner, Position, Verdict, Worker
-from ebbtide.scheduling.ledger import Lease
+from ebbtide.scheduling.account import Lease
 
 # An idle lease is kept this long, so that calls made one at a time need not ask the head.
 LINGER_S = 0.05

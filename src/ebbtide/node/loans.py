@@ -15,7 +15,8 @@ from ebbtide.model.resources import CPU
 from ebbtide.model.shape import Shape
 from ebbtide.node.records import Owner, Worker
 from ebbtide.scheduling import placement
-from ebbtide.scheduling.ledger import Account, Lease, Ledger, bundle_total
+from ebbtide.scheduling.account import Account, Lease
+from ebbtide.scheduling.ledger import Ledger, bundle_total
 from ebbtide.scheduling.placement import Cause
 from ebbtide.scheduling.scheduler import Scheduler
 

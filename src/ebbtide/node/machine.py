@@ -23,7 +23,8 @@ from ebbtide.node.preemption import Preemptions
 from ebbtide.node.records import Holder, Owner, Position, PostDraining, Verdict, Worker
 from ebbtide.node.uploads import Uploads
 from ebbtide.scheduling import placement
-from ebbtide.scheduling.ledger import Account, Lease, Ledger
+from ebbtide.scheduling.account import Account, Lease
+from ebbtide.scheduling.ledger import Ledger
 
 REVIEW_EVERY_S = 0.02
 SLOW_REVIEW_EVERY_S = 0.25  # While every lease is in a long call.
@@ -330,8 +331,8 @@ class NodeMachine(Machine):
         self._term, self._resume, self._changed, self._cause = order.term, None, True, ""
         self.tally, self._deadline, self._drain_stated = None, NEVER, ()
         self.commands.append(PostDraining(False))
-        self.ledger.reassign(account := self.ledger.accounts[self.id], order.cluster, order.on_loan)
-        account.open = True
+        with self.ledger.refiling(account := self.ledger.accounts[self.id]):
+            account.open, account.cluster, account.on_loan = True, order.cluster, order.on_loan
         for lane in self.lanes:
             lane.tally = None
 

@@ -7,7 +7,7 @@ from ebbtide.model.machine import NEVER, Command, Send
 from ebbtide.model.resources import CARD
 from ebbtide.model.shape import root_of
 from ebbtide.node.records import Dispatch, Fork, Kill, Outfit, Owner, Revoke, Share, Worker
-from ebbtide.scheduling.ledger import Lease
+from ebbtide.scheduling.account import Lease
 
 # Long enough that imports are not paid for again after an ordinary pause.
 WORKER_IDLE_S = 60.0

@@ -50,7 +50,8 @@ class Member(Struct, eq=False):
     lender: str | None = None  # and the one that it is lent by, to that.
     ordered: bool = False  # A manager may have been told to launch it.
     delay: str = ""  # What its provider says that its launch is waiting for.
-    loose_since: float = NEVER  # Since when its leases would have fitted elsewhere.
+    loose_since: float = NEVER  # Since when its leases would have fitted elsewhere,
+    tried_at: float = -NEVER  # and when they last did not.
 
     @property
     def leaving(self) -> bool:

@@ -3,19 +3,21 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from ebbtide.model.shape import Shape
 from ebbtide.model.virtual import DEFAULT
 from ebbtide.scaling.fleet import Member, Purpose
-from ebbtide.scaling.outlook import SETTLE_S, Outlook, fits_type, offers
+from ebbtide.scaling.outlook import SETTLE_S, Cohort, Outlook, copy_of, filled, fits_type, offers
 from ebbtide.scaling.supply import Option, Source, Supply
 from ebbtide.scheduling import gangs, placement
-from ebbtide.scheduling.ledger import Account
+from ebbtide.scheduling.account import Account
 from ebbtide.scheduling.request import Request
+from ebbtide.scheduling.search import SAMPLE
 
 # No service gives a longer notice, so calls that are still running by then need no other node.
 LONGEST_NOTICE_S = 300.0
+MAX_GANGS_PER_PLAN = 256  # Each is a search. Later ones wait until these have been placed.
 
 
 def grow(outlook: Outlook) -> None:
@@ -23,11 +25,9 @@ def grow(outlook: Outlook) -> None:
     resumable = [member for member in draining if member.purpose is Purpose.CONSOLIDATE]
     for supply in outlook.supplies:
         _keep_minimum(outlook, supply, resumable)
-    options = any(s.allows(option) for s in outlook.supplies for option in s.options)
-    if resumable or outlook.coming or outlook.overdue or options:
-        for request in sorted(outlook.waiting, key=lambda request: -request.shape.priority):
-            if not _resume_for(outlook, request, resumable):
-                _grow_for(outlook, request)
+    options = any(s.allowance(option) for s in outlook.supplies for option in s.options)
+    if resumable or outlook.cohorts or options:
+        _serve_waiting(outlook, resumable)
     for member in draining:
         if member.purpose is Purpose.DOOMED and outlook.now < member.since + LONGEST_NOTICE_S:
             _replace(outlook, member)
@@ -36,21 +36,68 @@ def grow(outlook: Outlook) -> None:
             _keep_spares(outlook, supply)
 
 
+def _gain(
+    outlook: Outlook, supply: Supply, count: int, suits: Callable[[Option], bool], reason: str
+) -> list[Cohort]:
+    gained = []
+    for option in supply.options:
+        if (taken := min(count, supply.allowance(option))) > 0 and suits(option):
+            gained.append(outlook.take(supply, option, taken, reason))
+            count -= taken
+    return gained
+
+
 def _keep_minimum(outlook: Outlook, supply: Supply, resumable: list[Member]) -> None:
     short = supply.minimum - len(supply.ready) - len(supply.coming) + supply.borrowed
+    if short <= 0:
+        return
     cluster = supply.cluster
     reason = f"the minimum is {supply.minimum}"
     if cluster.name != DEFAULT:
         reason = f"{cluster.name} is guaranteed {cluster.guarantee(supply.type.name)}"
-    for member in [n for n in resumable if n.type == supply.type.name][: max(0, short)]:
+    for member in [n for n in resumable if n.type == supply.type.name][:short]:
         outlook.plan.resume[member], short = reason, short - 1
 
-    def adds_one(option: Option, _: Account) -> bool:
-        return option.source is not Source.LOAN and not (
-            option.member and option.member.lender == cluster.name
-        )
+    def adds_one(option: Option) -> bool:
+        lent_by_it = option.member and option.member.lender == cluster.name
+        return option.source is not Source.LOAN and not lent_by_it
 
-    list(itertools.islice(outlook.gains(supply, adds_one, reason), max(0, short)))
+    _gain(outlook, supply, short, adds_one, reason)
+
+
+def _serve_waiting(outlook: Outlook, resumable: list[Member]) -> None:
+    wanted: Counter[Shape] = Counter()
+    able: dict[object, list[Supply]] = {}
+    groups: list[Request] = []
+    for line in outlook.lines:
+        request = next(iter(line))
+        if (wish := request.gang or request.shape) not in able:
+            resumes = _resume_for(outlook, request, resumable)
+            able[wish] = [s for s in outlook.supplies if not resumes and offers(s, request)]
+        if able[wish] and request.gang is not None:
+            groups += itertools.islice(line, MAX_GANGS_PER_PLAN)
+        elif able[wish] and outlook.reached(request.released_at + SETTLE_S):
+            boot_s = min(supply.boot_s for supply in able[wish])
+            wanted[request.shape] += len(line) * _useful_leases(outlook, request, boot_s)
+    groups.sort(key=lambda request: -request.shape.priority)
+    del groups[MAX_GANGS_PER_PLAN:]
+    # By priority, and then the largest first, which packs best.
+    for shape in sorted(
+        wanted, key=lambda shape: (-shape.priority, _smallness(shape, able[shape]))
+    ):
+        while groups and groups[0].shape.priority >= shape.priority:
+            _grow_for_gang(outlook, groups[0], able[groups.pop(0).gang])
+        _supply(outlook, shape, wanted[shape], able[shape], f"work is waiting for {shape}")
+    for request in groups:
+        _grow_for_gang(outlook, request, able[request.gang])
+
+
+def _smallness(shape: Shape, able: list[Supply]) -> tuple[int, int]:
+    return len(able), _at_most(able[0], shape)
+
+
+def _at_most(supply: Supply, shape: Shape) -> int:
+    return min(supply.type.total.get(name, 0) // amount for name, amount in shape.needs)
 
 
 def _resume_for(outlook: Outlook, request: Request, resumable: list[Member]) -> bool:
@@ -63,48 +110,35 @@ def _resume_for(outlook: Outlook, request: Request, resumable: list[Member]) -> 
     return False
 
 
-def _grow_for(outlook: Outlook, request: Request) -> None:
-    able = [supply for supply in outlook.supplies if offers(supply, request)]
-    if able and request.gang is not None:
-        _grow_for_gang(outlook, request, request.gang, _best_first(outlook, able, request.shape, 1))
-    elif able and outlook.reached(request.released_at + SETTLE_S):
-        count = _useful_leases(outlook, request, min(supply.boot_s for supply in able))
-        _supply(outlook, request.shape, count, (), able, f"work is waiting for {request}")
-
-
 def _replace(outlook: Outlook, member: Member) -> None:
     """Its actors and groups ask for room themselves. Its calls would only once cut off."""
     leases = outlook.scheduler.ledger.accounts[member.id].leases.values()
     for shape, count in Counter(n.shape for n in leases if n.shape.kind == "task").items():
+        while count and (best := outlook.scheduler.search.best(shape, "", outlook.rooms)):
+            placement.take(outlook.rooms.setdefault(best[0], dict(best[0].free)), shape)
+            count -= 1
         able = [supply for supply in outlook.supplies if fits_type(supply, shape)]
-        _supply(outlook, shape, count, outlook.present, able, f"{member.id} is being taken away")
+        _supply(outlook, shape, count, able, f"{member.id} is being taken away")
 
 
-def _supply(
-    outlook: Outlook,
-    shape: Shape,
-    count: int,
-    present: Iterable[Account],
-    able: list[Supply],
-    reason: str,
-) -> None:
-    def gains(chosen: Iterable[Supply]) -> Iterator[Account]:
-        for supply in _best_first(outlook, list(chosen), shape, count):
-            yield from outlook.gains(supply, lambda _, new: outlook.fits(new, shape), reason)
+def _supply(outlook: Outlook, shape: Shape, count: int, able: list[Supply], reason: str) -> None:
+    def send_for(chosen: Iterable[Supply], count: int) -> int:
+        for supply in _best_first(outlook, list(chosen), shape, count) if count else ():
+            for option in supply.options:
+                allowed = supply.allowance(option) if count else 0
+                if allowed and (found := filled(outlook.imagine(supply, option), shape, count)):
+                    cohort = outlook.take(
+                        supply, option, min(allowed, -(-count // found[0])), reason
+                    )
+                    count = outlook.fill([cohort], shape, count)
+        return count
 
     # A type whose launches are overdue is counted on only when no other can help.
-    slow = set(outlook.overdue.values())
-    accounts = itertools.chain(
-        present,
-        list(outlook.coming),
-        gains(supply for supply in able if supply not in slow),
-        outlook.overdue,
-        gains(supply for supply in able if supply in slow),
-    )
-    while count and (account := next(accounts, None)):
-        while count and outlook.fits(account, shape):
-            outlook.count_on(account, shape)
-            count -= 1
+    slow = {cohort.supply for cohort in outlook.cohorts if cohort.overdue}
+    count = outlook.fill([c for c in outlook.cohorts if not c.overdue], shape, count)
+    count = send_for((supply for supply in able if supply not in slow), count)
+    count = outlook.fill([c for c in outlook.cohorts if c.overdue], shape, count)
+    send_for((supply for supply in able if supply in slow), count)
 
 
 def _best_first(outlook: Outlook, able: list[Supply], shape: Shape, count: int) -> list[Supply]:
@@ -116,33 +150,50 @@ def _best_first(outlook: Outlook, able: list[Supply], shape: Shape, count: int) 
     def key(supply: Supply) -> tuple[object, ...]:
         kind = supply.type
         wasteful = any(unasked[s] < unasked[supply] and s.type.cost <= kind.cost for s in able)
-        served = min(count, *(kind.total.get(name, 0) // amount for name, amount in shape.needs))
         paid_for = any(option.source is Source.FREE for option in supply.options)
-        cost = 0.0 if paid_for else kind.cost / max(1, served)
+        cost = 0.0 if paid_for else kind.cost / max(1, min(count, _at_most(supply, shape)))
         return wasteful, outlook.fleet.policy.rank(kind), cost, not paid_for, unasked[supply]
 
     return sorted(able, key=key)
 
 
-def _grow_for_gang(
-    outlook: Outlook, request: Request, gang: gangs.Gang, able: list[Supply]
-) -> None:
+def _grow_for_gang(outlook: Outlook, request: Request, able: list[Supply]) -> None:
     """Send for what the group lacks beyond the room that there is, but never a part of that."""
-    slow, accounts = set(outlook.overdue.values()), [*outlook.present, *outlook.coming]
+    assert request.gang is not None
+    gang, names = request.gang, (f"imagined {n}" for n in itertools.count())
+    present, size = outlook.scheduler.search.around(gang), len(gang.shapes)
+    slow = {cohort.supply for cohort in outlook.cohorts if cohort.overdue}
+
+    def singles(cohorts: Iterable[Cohort]) -> dict[Account, Cohort]:
+        useful = (
+            c for c in cohorts if any(not placement.refusal(c.account, s) for s in set(gang.shapes))
+        )
+        each = ((c, n) for c in itertools.islice(useful, SAMPLE + size) for n in c.nodes[:size])
+        return {copy_of(cohort.account, node or next(names)): cohort for cohort, node in each}
+
+    coming = singles(cohort for cohort in outlook.cohorts if not cohort.overdue)
     imagined: dict[Account, tuple[Supply, Option]] = {}
-    for supply in sorted(able, key=lambda supply: supply in slow):
-        # Each type joins the search only if those before it are not enough.
-        accounts += (account for account, owner in outlook.overdue.items() if owner is supply)
-        each = (option for option in supply.options for _ in range(option.count))
+    # Each type joins the search only if those before it are not enough.
+    for supply in sorted(_best_first(outlook, able, request.shape, 1), key=slow.__contains__):
+        coming |= singles(c for c in outlook.cohorts if c.overdue and c.supply is supply)
+        each = (option for option in supply.options for _ in range(min(size, option.count)))
         lent = sum(option.count for option in supply.options if option.source is Source.LENT)
-        for option in itertools.islice(each, int(min(len(gang.shapes), supply.room + lent))):
-            imagined[outlook.imagine(supply, option)] = supply, option
-        if chosen := gangs.plan([*accounts, *imagined], gang, outlook.rooms, costly=imagined):
-            for shape, (account, _) in zip(gang.shapes, chosen, strict=True):
-                if account in imagined and (found := imagined.pop(account))[0].allows(found[1]):
-                    outlook.take(*found, account, f"a group is waiting for {request}")
-                outlook.count_on(account, shape)
-            return
+        for option in itertools.islice(each, int(min(size, supply.room + lent))):
+            imagined[copy_of(outlook.imagine(supply, option), next(names))] = supply, option
+        if chosen := gangs.plan([*present, *coming, *imagined], gang, outlook.rooms, imagined):
+            break
+    else:
+        return
+    for shape, (account, _) in zip(gang.shapes, chosen, strict=True):
+        if account in present:
+            placement.take(outlook.rooms.setdefault(account, dict(account.free)), shape)
+        else:
+            placement.take(account.free, shape)
+    for account in dict.fromkeys(account for account, _ in chosen):
+        if account in imagined and (found := imagined[account])[0].allowance(found[1]):
+            coming[account] = outlook.take(*found, 1, f"a group is waiting for {request}")
+        if account in coming:
+            outlook.split(coming[account], 1, account)
 
 
 def _useful_leases(outlook: Outlook, request: Request, boot_s: float) -> int:
@@ -155,10 +206,14 @@ def _useful_leases(outlook: Outlook, request: Request, boot_s: float) -> int:
 
 
 def _keep_spares(outlook: Outlook, supply: Supply) -> None:
-    spares, ledger = supply.type.spare_nodes, outlook.scheduler.ledger
-    present = (ledger.accounts[member.id] for member in supply.ready)
-    coming = (a for a, owner in (outlook.coming | outlook.overdue).items() if owner is supply)
-    unused = (a for a in (*present, *coming) if not (a.leases or a.on_loan or a in outlook.rooms))
-    more = outlook.gains(supply, lambda _, new: not new.on_loan, f"{spares} are kept spare")
-    kept = list(itertools.islice(itertools.chain(unused, more), spares))
-    outlook.rooms |= {account: dict(account.free) for account in kept}
+    short = spares = supply.type.spare_nodes
+    present = (outlook.scheduler.ledger.accounts[member.id] for member in supply.ready)
+    unused = (a for a in present if not (a.leases or a.on_loan or a in outlook.rooms))
+    for account in list(itertools.islice(unused, short)):
+        outlook.rooms[account], short = dict(account.free), short - 1
+    for cohort in list(outlook.cohorts):
+        if cohort.supply is supply and not (cohort.counted_on or cohort.account.on_loan):
+            count = min(short, len(cohort.nodes))
+            outlook.split(cohort, count, cohort.account)
+            short -= count
+    _gain(outlook, supply, short, lambda o: o.source is not Source.LOAN, f"{spares} are kept spare")

@@ -9,7 +9,7 @@ from ebbtide.scaling.supply import RETURN_AFTER_S, Supply
 
 
 def shrink(outlook: Outlook) -> None:
-    counted_on = {account.node for account in outlook.rooms}
+    counted_on = outlook.counted_on()
     for supply in outlook.supplies:
         _shrink(outlook, supply, counted_on)
 
@@ -31,10 +31,14 @@ def _shrink(outlook: Outlook, supply: Supply, counted_on: set[str]) -> None:
         load = member.id in outlook.holds.fixed, len(on_node.get(member.id, ()))
         return not borrowed, member.state is NodeState.READY, *load, -member.since
 
-    for member in sorted(active, key=keep_last):
-        busy, is_own = bool(on_node.get(member.id)), member.lender is None
-        if busy or member.id in counted_on:
+    unwanted = []
+    for member in active:
+        if on_node.get(member.id) or member.id in counted_on:
             member.needed_at = now
+        else:
+            unwanted.append(member)
+    for member in sorted(active if left > supply.maximum else unwanted, key=keep_last):
+        busy, is_own = bool(on_node.get(member.id)), member.lender is None
         if left > supply.maximum and (is_own or cluster.name != DEFAULT):
             if member.id in outlook.holds.fixed and cluster.deadline_s is None:
                 continue

@@ -5,7 +5,7 @@ default one grows against its providers.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from enum import Enum, auto
 
@@ -14,7 +14,9 @@ from msgspec import Struct, field, structs
 from ebbtide.model.nodes import NodeState, NodeType
 from ebbtide.model.virtual import DEFAULT, VirtualCluster
 from ebbtide.scaling.fleet import MIN_PATIENCE_S, Fleet, Member, Pool, Purpose
-from ebbtide.scheduling.ledger import Account, Ledger
+from ebbtide.scheduling.account import Account
+from ebbtide.scheduling.ledger import Ledger
+from ebbtide.scheduling.search import SAMPLE
 
 MOVE_S = 0.02  # About how long an idle node takes to change hands.
 # An idle node goes back to its parent or lender after this long, since it is quick to fetch again.
@@ -63,14 +65,15 @@ class Supply(Struct, eq=False):
     def patience_s(self) -> float:
         return self.pool.patience_s if self.pool else MIN_PATIENCE_S
 
-    def allows(self, option: Option) -> bool:
+    def allowance(self, option: Option) -> int:
         if option.source is Source.LENT:  # It has counted towards the limit all along.
-            return option.count > 0
-        return option.count > 0 and self.room > self.borrowed * (option.source is Source.LOAN)
+            return option.count
+        room = self.room - self.borrowed * (option.source is Source.LOAN)
+        return int(max(0, min(option.count, room)))
 
-    def account(self, member: Member | None, name: str = "", on_loan: bool = False) -> Account:
+    def account(self, member: Member | None, on_loan: bool = False) -> Account:
         """An empty node of this type, as it would be in this cluster."""
-        account = Account.of_type(self.type, member.id if member else name)
+        account = Account.of_type(self.type, member.id if member else "")
         if member and member.info:
             account = structs.replace(
                 Account.empty(member.id, member.info.total, member.info.labels),
@@ -92,15 +95,20 @@ class Census:
         self.lent: defaultdict[tuple[str, str], list[Member]] = defaultdict(list)
         self._borrowed: defaultdict[tuple[str, str], list[Member]] = defaultdict(list)
         self._draining: defaultdict[tuple[str, str], list[Member]] = defaultdict(list)
+        self._by_hand: Counter[str] = Counter()
+        self._idle: dict[tuple[str, str], list[Member]] = {}
         self.types = {name: pool.type for name, pool in fleet.pools.items()}
         for member in fleet.members.values():
             kind = member.type
             if kind not in self.types and member.info:
                 self.types[kind] = NodeType(kind, member.info.total, member.info.labels)
-            if member.state is NodeState.DRAINING and not member.returning:
-                self._draining[member.cluster, kind].append(member)
-            if member.leaving or member.purpose is Purpose.CONSOLIDATE:
-                continue
+            if member.state is not NodeState.READY:
+                if member.state is NodeState.DRAINING and not member.returning:
+                    self._draining[member.cluster, kind].append(member)
+                if member.leaving or member.purpose is Purpose.CONSOLIDATE:
+                    continue
+            if member.pool is None:
+                self._by_hand[kind] += 1
             if member.lender is None:
                 self.own[member.heading, kind].append(member)
             else:
@@ -109,8 +117,7 @@ class Census:
 
     def capacity(self, kind: str) -> int:
         pool = self._fleet.pools.get(kind)
-        by_hand = (n for n in self._fleet.members.values() if n.pool is None and n.type == kind)
-        return (pool.maximum if pool else 0) + sum(not member.leaving for member in by_hand)
+        return (pool.maximum if pool else 0) + self._by_hand[kind]
 
     def guaranteed(self, kind: str) -> int:
         return sum(child.guarantee(kind) for child in self._fleet.children(DEFAULT))
@@ -176,7 +183,10 @@ class Census:
         yield from (Option(Source.OUTGOING, n) for n in above if n.cluster == cluster.name)
         lent = sorted(self.lent[cluster.name, kind], key=self._load)
         yield from (Option(Source.LENT, member) for member in lent)
-        yield from (Option(Source.FREE, member) for member in above if self.idle(member))
+        if (parent.name, kind) not in self._idle:
+            self._idle[parent.name, kind] = list(filter(self.idle, above))
+        free = self._idle[parent.name, kind][: cluster.limit(kind) + SAMPLE]
+        yield from (Option(Source.FREE, member) for member in free)
         room = math.inf if parent.parent is None else parent.limit(kind) - self.held(parent, kind)
         for option in self._options(parent, kind, moving):  # What the parent could get for it.
             if option.source is not Source.LENT:

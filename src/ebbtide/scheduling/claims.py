@@ -6,7 +6,7 @@ gone. Room that is kept has a *gap*: the time until its last victim ends, which 
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from msgspec import Struct, field
 
@@ -14,11 +14,15 @@ from ebbtide.model import resources
 from ebbtide.model.resources import Amounts
 from ebbtide.model.shape import Shape, root_of
 from ebbtide.scheduling import gangs, placement
-from ebbtide.scheduling.ledger import Account, Lease, Ledger, RequestKey, User
+from ebbtide.scheduling.account import Account, Lease, RequestKey
+from ebbtide.scheduling.ledger import Ledger, User
 from ebbtide.scheduling.request import REVIEW_S, TURN_S, Request
+from ebbtide.scheduling.search import SAMPLE, Search
 
-# Each claim looks at every lease. Those past the limit are made once the first have been met.
-MAX_CLAIMS_PER_PASS = 64
+# Claims past this many looks at a node are made once the first have been met.
+MAX_LOOKS_PER_PASS = 256
+# A node that is reserved for further ahead than this is reserved for one request only.
+LONG_GAP_S = 10.0
 # A call of unknown length is expected to go on for this part of the time that it has been awaited.
 OVERRUN = 0.1
 _EPSILON = 1e-9
@@ -30,17 +34,26 @@ class Tenure(Struct):
     notice_s: float  # Before a preemptible lease is cut off.
     granted_at: dict[int, float] = field(default_factory=dict)
     preempted: set[int] = field(default_factory=set)  # Those that have been given notice.
+    claimants: dict[RequestKey, list[Account]] = field(default_factory=dict)
 
 
 class Claims:
     def __init__(
-        self, ledger: Ledger, requests: Mapping[RequestKey, Request], tenure: Tenure, now: float
+        self,
+        ledger: Ledger,
+        requests: Mapping[RequestKey, Request],
+        search: Search,
+        tenure: Tenure,
+        now: float,
     ) -> None:
         self._ledger = ledger
         self._requests = requests
+        self._search = search
         self._tenure = tenure
+        self._likeliest: dict[str, list[Account]] = {}
+        self._reserved_by: dict[Account, Request] = {}
         self._now = now
-        self._budget = MAX_CLAIMS_PER_PASS
+        self._budget = MAX_LOOKS_PER_PASS
         self._after: dict[Account, Amounts] = {}  # What will be free once every claim is met.
         self._gaps: dict[Account, float] = {}
         self._taken: set[int] = set()
@@ -49,19 +62,14 @@ class Claims:
         self.rooms: dict[Account, Amounts] = {}  # What others may take now, where there is a claim.
         self.recalls: dict[str, set[int]] = {}
         self.preempted: set[int] = set()
-        self.claimants: dict[RequestKey, str] = {}
+        self.claimants: dict[RequestKey, list[Account]] = {}
 
     def starving(self, request: Request) -> bool:
-        """An actor or a group has nothing to get on with meanwhile, so its turn is at once."""
-        patience = TURN_S if request.shape.kind == "task" else 0.0
-        return (
-            request.key not in self._ledger.held and self._now >= request.unserved_since + patience
-        )
+        return request.starving(self._ledger, self._now)
 
     def rooms_for(self, request: Request) -> placement.Rooms:
         """Work that will be over before the room is needed may use all that is free."""
-        length = request.length_s + REVIEW_S
-        if length > max(self._gaps.values(), default=0.0):
+        if not self.rooms or (length := request.length_s + REVIEW_S) > max(self._gaps.values()):
             return self.rooms
         return {a: room for a, room in self.rooms.items() if length > self._gaps[a]}
 
@@ -70,26 +78,61 @@ class Claims:
             if account in rooms:
                 resources.add(rooms[account], lease.needs, -1)
 
-    def stake(self, request: Request, accounts: Sequence[Account]) -> None:
+    def stake(self, request: Request) -> bool:
         """Claim room for as many of the request's missing leases as it has a right to."""
-        if self._budget <= 0 or self._ledger.held.keys() <= {request.key}:
-            return
-        if request.gang is not None:
-            return self._stake_gang(request, request.gang, accounts)
-        shape = request.shape
-        accounts = [account for account in accounts if placement.could_fit(account, shape)]
-        while self._held(request) < request.wanted and self._budget > 0:
-            if not self._claim(request, shape, accounts, by_turn=self._held(request) == 0):
-                break
+        yielding = self._ledger.yielding
+        if self._budget <= 0 or len(yielding) <= (request.key in yielding):
+            return False
+        accounts = self._candidates(request)
+        if accounts and request.gang is not None:
+            self._stake_gang(request, request.gang, accounts)
+        elif accounts:
+            self._stake_leases(request, accounts)
+        return request.key in self.claimants
+
+    def _candidates(self, request: Request) -> list[Account]:
+        cluster, first = request.shape.cluster, self._tenure.claimants.get(request.key, [])
+        if len(self._search.places(request.shape)) > SAMPLE:
+            if cluster not in self._likeliest:
+                self._likeliest[cluster] = self._search.likeliest_to_yield(cluster)
+            first = [*first, *self._likeliest[cluster]]
+        return [
+            account
+            for account in self._search.sample(request.shapes, first)
+            if self._reserved_by.get(account, request) is request
+            if any(placement.could_fit(account, shape) for shape in set(request.shapes))
+        ]
+
+    def _stake_leases(self, request: Request, accounts: list[Account]) -> None:
+        shape, costs = request.shape, {}
+        for account in accounts:
+            if (
+                victims := self._victims(request, shape, account, self._has_turn(request))
+            ) is not None:
+                costs[account] = self._cost(victims, request)
+        while costs and self._held(request) < request.wanted and self._budget > 0:
+            account, turn = min(costs, key=costs.__getitem__), self._has_turn(request)
+            more = (
+                self._claim(request, shape, account, turn) and self._held(request) < request.wanted
+            )
+            if more and (victims := self._victims(request, shape, account, False)) is not None:
+                costs[account] = self._cost(victims, request)
+            else:
+                del costs[account]
         if self.starving(request) and request.key in self.claimants:
             # The first victims may be in long calls, so try one more node as the wait doubles.
-            for _ in range(int(math.log2((self._now - request.unserved_since) / TURN_S + 1)) - 1):
-                accounts = [account for account in accounts if account not in self.rooms]
-                self._claim(request, shape, accounts, by_turn=True, extra=True)
+            tries = int(math.log2((self._now - request.unserved_since) / TURN_S + 1)) - 1
+            others = [a for a in sorted(costs, key=costs.__getitem__) if a not in self.rooms]
+            for account in others[: max(0, tries)]:
+                self._claim(request, shape, account, by_turn=True, extra=True)
 
-    def _stake_gang(self, request: Request, gang: gangs.Gang, accounts: Sequence[Account]) -> None:
+    def _has_turn(self, request: Request) -> bool:
+        return self._held(request) == 0 and self.starving(request)
+
+    def _stake_gang(self, request: Request, gang: gangs.Gang, accounts: list[Account]) -> None:
         """Nothing is claimed for a group unless all of it would then fit."""
-        self._budget -= 1
+        accounts = list(dict.fromkeys([*accounts, *self._search.around(gang)]))
+        self._budget -= len(accounts)
         cleared = {account: dict(self._after.get(account, account.free)) for account in accounts}
         for account, room in cleared.items():
             for lease in account.leases.values():
@@ -98,24 +141,20 @@ class Claims:
         for shape, (account, _) in zip(
             gang.shapes, gangs.plan(accounts, gang, cleared) or (), strict=False
         ):
-            self._claim(request, shape, [account], by_turn=True)
+            self._claim(request, shape, account, by_turn=True)
 
     def _claim(
-        self,
-        request: Request,
-        shape: Shape,
-        accounts: list[Account],
-        by_turn: bool,
-        extra: bool = False,
+        self, request: Request, shape: Shape, account: Account, by_turn: bool, extra: bool = False
     ) -> bool:
         """An `extra` claim is one of several for the same lease, so it kills nothing."""
-        self._budget -= 1
-        by_turn = by_turn and self.starving(request)
-        found = ((self._victims(request, shape, a, by_turn), a) for a in accounts)
-        options = [(victims, account) for victims, account in found if victims is not None]
-        if not options:
+        if (victims := self._victims(request, shape, account, by_turn)) is None:
             return False
-        victims, account = min(options, key=lambda option: self._cost(option[0], request))
+        gap = max((self._remaining_s(lease, request) for lease in victims), default=0.0)
+        if gap > LONG_GAP_S:  # What ends by then anyway will leave room for others too.
+            self._reserved_by[account] = request
+            others = (n for n in account.leases.values() if n not in victims)
+            early = (n for n in others if 0 < self._remaining_s(n, request) < gap)
+            victims += [lease for lease in early if self._yields(lease, request, by_turn)]
         after = self._after.setdefault(account, dict(account.free))
         for lease in victims:
             resources.add(after, lease.needs)
@@ -123,7 +162,6 @@ class Claims:
         placement.take(after, shape)
         self._count(request.key, shape.needs, 1)
         self.rooms[account] = {name: min(n, account.free[name]) for name, n in after.items()}
-        gap = max((self._remaining_s(lease, request) for lease in victims), default=0.0)
         gap = self._gaps[account] = min(gap, self._gaps.get(account, math.inf))
         self._taken.update(lease.id for lease in victims)
         recalls = self.recalls.setdefault(account.node, set())
@@ -132,16 +170,18 @@ class Claims:
                 recalls.add(lease.id)
                 if _preempts(request, lease) and not extra:
                     self.preempted.add(lease.id)
-        self.claimants.setdefault(request.key, account.name)
+        self.claimants.setdefault(request.key, []).append(account)
         return True
 
     def _victims(
         self, request: Request, shape: Shape, account: Account, by_turn: bool
     ) -> list[Lease] | None:
+        self._budget -= 1
         room = dict(self._after.get(account, account.free))
         leases = [
             n for n in account.leases.values() if n.shape.kind == "task" or n.shape.preemptible
         ]
+        leases = [lease for lease in leases if self._yields(lease, request, by_turn)]
         leases.sort(key=lambda lease: (self._cost([lease], request), -_cover(lease.shape, shape)))
         victims: list[Lease] = []
         while lacking := placement.refusal(account, shape, room):
@@ -213,6 +253,8 @@ class Claims:
                 continue
             if holder is not None and holder.duration_s is not None:
                 seconds = holder.duration_s
+            elif (declared := self._declared_s(lease)) > 0:
+                seconds = declared
             if _preempts(claimant, lease) and seconds > self._tenure.notice_s:
                 seconds = self._tenure.notice_s
                 kills += lease.id not in self._tenure.preempted
@@ -228,10 +270,15 @@ class Claims:
         holder = self._requests.get(lease.request)
         if holder is None or _preempts(claimant, lease):
             return 0.0
-        usual = min(holder.duration_s or math.inf, lease.shape.timeout or math.inf)
-        declared = self._tenure.granted_at.get(lease.id, -math.inf) + usual - self._now
         guess = OVERRUN * (self._now - claimant.unserved_since) * self.starving(claimant)
-        return max(declared if math.isfinite(declared) else 0.0, guess * (holder.length_s > guess))
+        return self._declared_s(lease) or guess * (holder.length_s > guess)
+
+    def _declared_s(self, lease: Lease) -> float:
+        """The same by its timeout or its measured duration, or zero if those do not say."""
+        holder = self._requests.get(lease.request)
+        usual = min((holder and holder.duration_s) or math.inf, lease.shape.timeout or math.inf)
+        left = self._tenure.granted_at.get(lease.id, -math.inf) + usual - self._now
+        return left if 0 < left < math.inf else 0.0
 
     def _held(self, request: Request) -> int:
         return self._ledger.held[request.key] + self._held_change.get(request.key, 0)

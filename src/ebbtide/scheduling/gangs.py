@@ -3,19 +3,19 @@
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ebbtide.model import resources
 from ebbtide.model.resources import Amounts, Needs
 from ebbtide.model.shape import Shape, Strategy
 from ebbtide.scheduling import placement
-from ebbtide.scheduling.ledger import Account
+from ebbtide.scheduling.account import Account
 
 # Packing is a hard problem. The search goes back on this many choices before it gives up.
 MAX_BACKTRACKS = 500
 
 
-class Gang(Struct, frozen=True):
+class Gang(Struct, frozen=True, cache_hash=True):
     shapes: tuple[Shape, ...]
     strategy: Strategy
     anchors: tuple[str, ...] = ()  # The nodes of the group's bundles that stay where they are.
@@ -24,6 +24,14 @@ class Gang(Struct, frozen=True):
     def __str__(self) -> str:
         parts = [f"{count} x [{shape}]" for shape, count in Counter(self.shapes).items()]
         return f"bundles of {', '.join(parts)} ({self.strategy})"
+
+
+def whole(shapes: Sequence[Shape]) -> Shape:
+    """All of them on one node."""
+    amounts: Amounts = {}
+    for shape in shapes:
+        resources.add(amounts, shape.needs)
+    return structs.replace(shapes[0], needs=tuple(amounts.items()))
 
 
 def plan(
@@ -51,13 +59,11 @@ class _Search:
         self._rooms: dict[Account, Amounts] = {a: dict(rooms.get(a, a.free)) for a in accounts}
         if gang.strategy == "strict_pack" and not gang.growth:
             # No choice can be undone here, so leave out what would only use up the backtracks.
-            whole: Amounts = {}
-            for shape in gang.shapes:
-                resources.add(whole, shape.needs)
+            needs = whole(gang.shapes).needs
             self._rooms = {
                 account: room
                 for account, room in self._rooms.items()
-                if all(room.get(name, 0) >= amount for name, amount in whole.items())
+                if all(room.get(name, 0) >= amount for name, amount in needs)
             }
 
     def run(self) -> list[tuple[Account, Needs]] | None:

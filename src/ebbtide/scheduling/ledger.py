@@ -4,104 +4,19 @@ A lease is charged to an account: a node's, or that of the bundle that it is cut
 can be overdrawn, and only against what waiting tasks have lent.
 """
 
+import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from msgspec import Struct, field, structs
 
 from ebbtide.model import resources
-from ebbtide.model.machine import NEVER
-from ebbtide.model.messages import Loan, Proposal
-from ebbtide.model.nodes import NodeType
+from ebbtide.model.messages import Loan
 from ebbtide.model.resources import CPU, PROCESSES, Amounts, Needs
-from ebbtide.model.shape import Shape, root_of
-
-# An owner, and that owner's number for a shape.
-RequestKey = tuple[str, int]
-# A root client and a shape: the leases that "spread" keeps apart.
-Kin = tuple[str, Shape]
-
-
-class Lease(Struct, frozen=True, gc=False):
-    id: int
-    node: str
-    request: RequestKey
-    shape: Shape
-    cards: Needs = ()
-    within: int | None = None  # The lease of the bundle that it is cut from.
-
-    @classmethod
-    def of(cls, proposal: Proposal, node: str) -> "Lease":
-        request = (proposal.owner, proposal.shape_id)
-        return cls(proposal.lease, node, request, proposal.shape, proposal.cards, proposal.within)
-
-    def as_proposal(self) -> Proposal:
-        return Proposal(self.id, *self.request, self.shape, self.cards, self.within)
-
-    @property
-    def owner(self) -> str:
-        return self.request[0]
-
-    @property
-    def needs(self) -> Needs:
-        return self.shape.needs + self.cards
-
-    @property
-    def kin(self) -> Kin:
-        return root_of(self.owner), self.shape
-
-
-class Account(Struct, eq=False):
-    """A page of the ledger, for a node or for a bundle."""
-
-    node: str
-    total: Amounts
-    labels: dict[str, str]
-    free: Amounts
-    open: bool = True
-    resumable: bool = False  # It is closed by a drain that can be called off.
-    reachable: bool = True  # False while a node is out of touch but not yet given up.
-    cluster: str = ""
-    on_loan: bool = False  # So it takes only tasks that allow a retry.
-    type: str = ""  # For a node: its type,
-    pool: str | None = None  # the same if it has a manager,
-    rank: tuple[float, ...] = ()  # the policy's liking for that type,
-    time_left_s: float = NEVER  # and the longest call that it can still see through.
-    host: "Account | None" = None  # For a bundle: its node's account,
-    lease: int | None = None  # its own lease,
-    bundle: int | None = None  # and its place in its group.
-    leases: dict[int, Lease] = field(default_factory=dict)
-    held: Counter[Kin] = field(default_factory=Counter)
-    actors: int = 0
-    loans: list[Loan] = field(default_factory=list)
-    overdrafts: set[int] = field(default_factory=set)
-
-    @classmethod
-    def empty(cls, node: str, total: Amounts, labels: dict[str, str]) -> "Account":
-        return cls(node, total, labels, dict(total))
-
-    @classmethod
-    def of_type(cls, kind: NodeType, node: str = "") -> "Account":
-        account = cls.empty(node or f"type {kind.name}", kind.total, kind.labels)
-        account.time_left_s = kind.lifetime_s or NEVER
-        return account
-
-    @property
-    def name(self) -> str:
-        return self.node if self.bundle is None else f"bundle {self.bundle}"
-
-    @property
-    def debt(self) -> int:
-        """CPU in use beyond the total, and beyond what is lent."""
-        return max(0, -self.free.get(CPU, 0) - sum(loan.cpu for loan in self.loans))
-
-    def credit(self, shape: Shape) -> int:
-        """Lent CPU that the shape may use. A task borrows only from shallower ones, so a CPU
-        never has more processes waiting on it than the recursion is deep."""
-        if not self.loans or shape.kind == "bundle":
-            return 0
-        return sum(n.cpu for n in self.loans if shape.kind == "actor" or n.depth < shape.depth)
+from ebbtide.model.shape import Shape
+from ebbtide.scheduling.account import Account, Lease, RequestKey
+from ebbtide.scheduling.index import Index
 
 
 class User(Struct, eq=False):
@@ -129,7 +44,10 @@ class Ledger:
         self.used: dict[str, Amounts] = {}  # By root client.
         self.users: dict[tuple[str, str], User] = {}
         self.user_of: dict[str, User] = {}  # By root client.
-        self.by_cluster: dict[str, dict[Account, None]] = {}
+        self.by_cluster: dict[str, Index] = {}
+        self.kinds: dict[object, dict[Account, None]] = {}  # Nodes that are alike when empty.
+        self.lending: dict[Account, None] = {}  # Nodes whose own leases have made loans.
+        self.yielding: dict[RequestKey, dict[int, Lease]] = {}  # Leases that could be recalled.
         self._totals: defaultdict[str, Amounts] = defaultdict(dict)
 
     def enrol(self, root: str, name: str, cluster: str, weight: float) -> None:
@@ -153,19 +71,35 @@ class Ledger:
         account = self.accounts.pop(node)
         assert not self.on_node.pop(node), account
         self._unlist(account)
+        self.lending.pop(account, None)
 
-    def reassign(self, account: Account, cluster: str, on_loan: bool) -> None:
+    @contextlib.contextmanager
+    def refiling(self, account: Account) -> Iterator[None]:
+        """For a change of what a node is open to."""
         self._unlist(account)
-        account.cluster, account.on_loan = cluster, on_loan
+        yield
         self._list(account)
 
     def _list(self, account: Account) -> None:
-        self.by_cluster.setdefault(account.cluster, {})[account] = None
-        resources.add(self._totals[account.cluster], tuple(account.total.items()))
+        usable = account.open or account.resumable
+        account.kind = (
+            account.build,
+            account.type,
+            account.pool,
+            account.cluster,
+            account.on_loan,
+            usable,
+        )
+        self.kinds.setdefault(account.kind, {})[account] = None
+        if account.cluster not in self.by_cluster:
+            self.by_cluster[account.cluster] = Index()
+        self.by_cluster[account.cluster].add(account)
+        resources.add(self._totals[account.cluster], account.build.total)
 
     def _unlist(self, account: Account) -> None:
-        del self.by_cluster[account.cluster][account]
-        resources.add(self._totals[account.cluster], tuple(account.total.items()), -1)
+        discard(self.kinds, account.kind, account)
+        self.by_cluster[account.cluster].remove(account)
+        resources.add(self._totals[account.cluster], account.build.total, -1)
         if not self.by_cluster[account.cluster]:
             del self.by_cluster[account.cluster], self._totals[account.cluster]
 
@@ -198,6 +132,8 @@ class Ledger:
         account.overdrafts.discard(lease_id)
         if account.loans:
             account.loans = [loan for loan in account.loans if loan.lease != lease_id]
+            if not account.loans:
+                self.lending.pop(account, None)
         return [*released, lease]
 
     def amend(self, lease_id: int, shape: Shape, cards: Needs) -> Lease:
@@ -206,7 +142,7 @@ class Ledger:
         new, account = structs.replace(old, shape=shape, cards=cards), self.account_of(old)
         self._strike(old, account)
         self._enter(new, account)
-        bundle.total = bundle_total(new.needs)
+        bundle.total, bundle.known_build, bundle.known_state = bundle_total(new.needs), None, None
         bundle.free = _remaining(bundle.total, bundle.leases.values())
         return new
 
@@ -216,6 +152,9 @@ class Ledger:
         for loan in loans:
             if loan.lease in self.on_node[node]:
                 self.account_of(self.leases[loan.lease]).loans.append(loan)
+        self.lending.pop(account := self.accounts[node], None)
+        if account.loans:
+            self.lending[account] = None
 
     def excuse_debts(self, node: str) -> None:
         """After adopting a node's leases: any of them may be the one that was granted on a loan."""
@@ -227,14 +166,19 @@ class Ledger:
         self.leases[lease.id] = account.leases[lease.id] = self.on_node[lease.node][lease.id] = (
             lease
         )
+        if lease.shape.kind == "task" or lease.shape.preemptible:
+            self.yielding.setdefault(lease.request, {})[lease.id] = lease
         self._charge(lease, account, 1)
 
     def _strike(self, lease: Lease, account: Account) -> None:
         del self.leases[lease.id], account.leases[lease.id], self.on_node[lease.node][lease.id]
+        if lease.request in self.yielding:
+            discard(self.yielding, lease.request, lease.id)
         self._charge(lease, account, -1)
 
     def _charge(self, lease: Lease, account: Account, times: int) -> None:
-        kin = lease.kin
+        kin, node, account.known_state = lease.kin, account.host or account, None
+        self.by_cluster[node.cluster].stale[node] = None
         resources.add(account.free, lease.needs, -times)
         account.actors += times * (lease.shape.kind == "actor")
         _count(self.held, lease.request, times)
@@ -275,6 +219,8 @@ class Ledger:
         assert self.used.keys() == users
         listed = [(a, name) for name, accounts in self.by_cluster.items() for a in accounts]
         assert len(listed) == len(self.accounts) and all(a.cluster == name for a, name in listed)
+        for index in self.by_cluster.values():
+            index.check()
         for user in self.users.values():
             theirs = (n for n in self.leases.values() if self.user_of.get(n.kin[0]) is user)
             cpu = sum(n.shape.amount(CPU) for n in theirs if n.within is None)
@@ -289,6 +235,13 @@ def _remaining(total: Amounts, leases: Iterable[Lease]) -> Amounts:
 
 
 def _count(counter: Counter[Any], key: Any, change: int) -> None:
-    counter[key] += change
-    if not counter[key]:
-        del counter[key]
+    if count := counter.get(key, 0) + change:
+        counter[key] = count
+    else:
+        counter.pop(key)
+
+
+def discard(index: dict[Any, Any], heading: object, key: object) -> None:
+    del index[heading][key]
+    if not index[heading]:
+        del index[heading]

@@ -2,14 +2,15 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 from ebbtide.model import resources
 from ebbtide.model.nodes import NodeType
 from ebbtide.model.shape import Shape
 from ebbtide.model.virtual import DEFAULT, title
 from ebbtide.scheduling import gangs, placement
-from ebbtide.scheduling.ledger import Account, Ledger
+from ebbtide.scheduling.account import Account
+from ebbtide.scheduling.ledger import Ledger
 from ebbtide.scheduling.request import Request
 
 
@@ -23,10 +24,15 @@ class Offers:
     def feasible(self, request: Request) -> bool:
         if request.verdict is not None or self._removed(request.shape):
             return False
-        if request.whole is not None:
-            nodes = self._every_node(request.shape.cluster, len(request.whole.shapes))
-            return gangs.plan(nodes, request.whole, {}) is not None
-        return any(placement.could_fit(a, request.shape) for a in self._kinds(request.shape))
+        if (whole := request.whole) is None:
+            return any(placement.could_fit(a, request.shape) for a in self._kinds(request.shape))
+        cluster, named = request.shape.cluster, {shape.node for shape in whole.shapes}
+        present = (a for node in named if (a := self._ledger.accounts.get(node or "")))
+        nodes = [_emptied(a, cluster, a.node) for a in present if a.open or a.resumable]
+        for sample, count in self._stock(cluster):
+            numbers = range(min(count, len(whole.shapes)))
+            nodes += (_emptied(sample, cluster, f"{id(sample)} {n}") for n in numbers)
+        return gangs.plan(nodes, whole, {}) is not None
 
     def hopeless(self, request: Request) -> bool:
         """Of an infeasible request: whether even a new kind of node would be of no help."""
@@ -48,52 +54,56 @@ class Offers:
         for shape in dict.fromkeys(request.whole.shapes if request.whole else request.shapes):
             kinds = list(self._kinds(shape))
             if not any(placement.could_fit(account, shape) for account in kinds):
-                reason = placement.explain(kinds, shape) or "there are no nodes"
+                reason = placement.explain(kinds, shape, "kinds of node") or "there are no nodes"
                 return f"nothing can fit {shape}{within}: {reason}"
-        sizes = Counter(
-            resources.describe(a.total.items()) for a in self._every_node(cluster, None)
-        )
-        most = ", ".join(f"{count} x [{size}]" for size, count in sizes.items()) or "no node"
+        sizes: Counter[str] = Counter()
+        for sample, count in self._stock(cluster):
+            sizes[resources.describe(sample.total.items())] += count
+        most = ", ".join(f"{count} x [{size}]" for size, count in (+sizes).items()) or "no node"
         return f"nothing can fit {request.whole}{within}: the most that the limits allow is {most}"
 
-    def _kinds(self, shape: Shape) -> Iterable[Account]:
+    def _kinds(self, shape: Shape) -> Iterator[Account]:
+        """One of each kind of place that it has, or could come to have."""
+        ledger, cluster = self._ledger, shape.cluster
         if shape.group is not None:
-            return [
-                _imagine(n, bundle, shape)
-                for n, bundle in enumerate(self.groups.get(shape.group, ()))
-            ]
-        types = (_as(Account.of_type(k), k.name, shape.cluster) for k, _ in self.types.values())
-        others = (
-            _as(Account.empty("another node", a.total, a.labels), a.type, shape.cluster)
-            for a in self._ledger.accounts.values()
-            if a.pool is None
-            and (a.cluster != shape.cluster or a.on_loan)
-            and (a.open or a.resumable)
-        )
-        limits = self.clusters.get(shape.cluster)
-        obtainable = (
-            a for a in itertools.chain(types, others) if limits is None or a.type in limits
-        )
-        return itertools.chain(obtainable, self._ledger.by_cluster.get(shape.cluster, ()))
+            bundles = enumerate(self.groups.get(shape.group, ()))
+            yield from (_imagine(n, bundle, shape) for n, bundle in bundles)
+            return
+        limits = self.clusters.get(cluster)
+        for kind, _ in self.types.values():
+            if limits is None or kind.name in limits:
+                (account := Account.of_type(kind)).cluster = cluster
+                yield account
+        for alike in ledger.kinds.values():
+            newest = next(reversed(alike))
+            if newest.cluster == cluster:
+                yield newest
+            obtainable = (limits is None or newest.type in limits) and (
+                newest.open or newest.resumable
+            )
+            if newest.pool is None and obtainable and (newest.cluster != cluster or newest.on_loan):
+                yield _emptied(newest, cluster, "another node")
+        special = itertools.chain([ledger.accounts.get(shape.node or "")], ledger.lending)
+        yield from (account for account in special if account and account.cluster == cluster)
 
-    def _every_node(self, cluster: str, enough: int | None) -> list[Account]:
-        """The nodes that are up and those that could be launched, all empty, within its limits."""
-        up = [a for a in self._ledger.accounts.values() if a.open or a.resumable]
-        up.sort(key=lambda account: account.cluster != cluster)
-        nodes = [_as(Account.empty(a.node, a.total, a.labels), a.type, cluster) for a in up]
-        running = Counter(account.pool for account in up)
+    def _stock(self, cluster: str) -> Iterator[tuple[Account, int]]:
+        """The kinds of node that are up or could be launched, and how many of each it may have."""
+        up = [(next(iter(alike)), len(alike)) for alike in self._ledger.kinds.values()]
+        up = [(sample, count) for sample, count in up if sample.open or sample.resumable]
+        up.sort(key=lambda entry: entry[0].cluster != cluster)
         for name, (kind, maximum) in self.types.items():
-            more = range(min(maximum - running[name], enough or maximum))
-            nodes += (_as(Account.of_type(kind, f"{name} {n}"), name, cluster) for n in more)
-        if (limits := self.clusters.get(cluster)) is None:
-            return nodes
-        return [
-            a for kind, most in limits.items() for a in [n for n in nodes if n.type == kind][:most]
-        ]
+            running = sum(count for sample, count in up if sample.pool == name)
+            up.append((Account.of_type(kind), max(0, maximum - running)))
+        left = Counter(self.clusters[cluster]) if cluster != DEFAULT else None
+        for sample, count in up:
+            if left is not None:
+                left[sample.type] -= (count := min(count, left[sample.type]))
+            yield sample, count
 
 
-def _as(account: Account, kind: str, cluster: str) -> Account:
-    account.type, account.cluster = kind, cluster
+def _emptied(sample: Account, cluster: str, name: str) -> Account:
+    account = Account.empty(name, sample.total, sample.labels)
+    account.cluster = cluster
     return account
 
 

@@ -5,10 +5,11 @@ from enum import IntEnum, auto
 from typing import NamedTuple
 
 from ebbtide.model import resources
-from ebbtide.model.resources import CPU, GPU, PROCESSES, Amounts, Needs
-from ebbtide.model.shape import Shape
+from ebbtide.model.resources import CPU, GPU, PROCESSES, UNIT, Amounts, Needs
+from ebbtide.model.shape import ANY_OF, Shape, has_label
 from ebbtide.model.virtual import title
-from ebbtide.scheduling.ledger import Account
+from ebbtide.scheduling.account import Account
+from ebbtide.scheduling.mix import Mix
 
 # What may be taken on the accounts that it names, in place of all that is free there.
 Rooms = Mapping[Account, Amounts]
@@ -42,17 +43,17 @@ def refusal(account: Account, shape: Shape, room: Amounts | None = None) -> Refu
     if shape.node not in (None, account.node) or shape.bundle not in (None, account.bundle):
         return Refusal(Cause.ELSEWHERE)
     for key, value in shape.labels:
-        if account.labels.get(key) != value:
-            return Refusal(Cause.LABEL, f"{key}={value}")
+        if not has_label(account.labels, key, value):
+            return Refusal(Cause.LABEL, f"{key}={value.replace(ANY_OF, '|')}")
     if room is None:
         room = account.free
-    credit, short = account.credit(shape), None
+    credit, short = account.credit(shape) if account.loans else 0, None
     for name, amount in shape.needs:
         if account.total.get(name, 0) < amount:
             return Refusal(Cause.TOO_SMALL, name)
         if room[name] + credit * (name == CPU) < amount:
             short = short or Refusal(Cause.FULL, name)
-        elif name == GPU and resources.pick_cards(room, amount) is None:
+        elif name == GPU and not _has_cards(account, room, amount):
             short = short or Refusal(Cause.FRAGMENTED, name)
     if node.on_loan and (shape.once or shape.kind != "task"):
         return Refusal(Cause.ON_LOAN)
@@ -66,6 +67,16 @@ def refusal(account: Account, shape: Shape, room: Amounts | None = None) -> Refu
     if account.host is not None and account.host.free[PROCESSES] < 1:
         return Refusal(Cause.FULL, PROCESSES)
     return short
+
+
+def _has_cards(account: Account, room: Amounts, amount: int) -> bool:
+    free = [room[card] for card in account.build.cards]
+    return max(free, default=0) >= amount if amount < UNIT else free.count(UNIT) * UNIT >= amount
+
+
+def large_enough(account: Account, shape: Shape) -> bool:
+    why = refusal(account, shape, account.total)
+    return why is None or why.cause not in (Cause.LABEL, Cause.TOO_SMALL)
 
 
 def could_fit(account: Account, shape: Shape) -> bool:
@@ -87,22 +98,45 @@ def take(room: Amounts, shape: Shape) -> Needs:
     return needs
 
 
-def choose(accounts: Iterable[Account], shape: Shape, root: str, rooms: Rooms) -> Account | None:
-    """The best place for one more lease."""
-    fitting = [a for a in accounts if refusal(a, shape, rooms.get(a)) is None]
+def keeps_apart(shape: Shape) -> bool:
+    """Packing would put every actor that has no CPU on one node."""
+    return shape.placement == "spread" or (shape.kind == "actor" and not shape.amount(CPU))
+
+
+def choose(
+    fitting: list[Account], shape: Shape, root: str, rooms: Rooms, mix: Mix
+) -> tuple[Account, Needs] | None:
+    """The best of the places that have room, and the cards to take there."""
     if len(fitting) < 2:
-        return fitting[0] if fitting else None
-    kin, weightless = (root, shape), shape.kind == "actor" and not shape.amount(CPU)
+        if not fitting:
+            return None
+        return fitting[0], cards_for(shape, rooms.get(fitting[0], fitting[0].free))
+    kin, apart, asked = (root, shape), keeps_apart(shape), {name for name, _ in shape.needs}
+
+    def loss(account: Account) -> tuple[float, int]:
+        if not account.build.cards:
+            return 0.0, 0
+        room = rooms.get(account)
+        return mix.loss(account.state if room is None else account.state_with(room), shape)
 
     def score(account: Account) -> tuple[object, ...]:
-        lead = (not account.open, account.on_loan, account.node != shape.near)
-        if weightless:  # Packing would put every one of them on one node.
-            return *lead, account.rank, account.actors, -slack(account, shape)
-        if shape.placement == "spread":
-            return *lead, account.held[kin], -slack(account, shape)
-        return *lead, unasked(account, shape), account.rank, slack(account, shape)
+        lead = not account.open, account.on_loan, account.node != shape.near
+        if not apart:
+            return lead, len(account.build.specials - asked), account.rank, loss(account)[0]
+        if shape.kind == "actor" and not shape.amount(CPU):
+            return lead, account.rank, account.actors
+        return lead, account.held[kin]
 
-    return min(fitting, key=score)
+    scores = list(map(score, fitting))
+    least = min(scores)
+    equals = (account for account, own in zip(fitting, scores, strict=True) if own == least)
+    best = (max if apart else min)(equals, key=lambda account: slack(account, shape))
+    room = rooms.get(best, best.free)
+    if free := loss(best)[1]:
+        return best, (
+            (next(card for card in best.build.cards if room[card] == free), shape.amount(GPU)),
+        )
+    return best, cards_for(shape, room)
 
 
 def slack(account: Account, shape: Shape, room: Amounts | None = None) -> float:
@@ -112,11 +146,10 @@ def slack(account: Account, shape: Shape, room: Amounts | None = None) -> float:
 
 def unasked(account: Account, shape: Shape) -> int:
     """Special resources that this work would stand in front of without using them."""
-    asked = {CPU, resources.MEMORY, PROCESSES, *(name for name, _ in shape.needs)}
-    return sum(not name.startswith(resources.CARD) for name in account.total.keys() - asked)
+    return len(account.build.specials.difference(name for name, _ in shape.needs))
 
 
-def explain(accounts: Iterable[Account], shape: Shape) -> str:
+def explain(accounts: Iterable[Account], shape: Shape, plural: str = "nodes") -> str:
     """Why none of these takes the shape, in words."""
     refused: dict[Refusal | None, list[Account]] = {}
     for account in accounts:
@@ -124,11 +157,11 @@ def explain(accounts: Iterable[Account], shape: Shape) -> str:
     if len(refused) > 1:
         refused.pop(Refusal(Cause.ELSEWHERE), None)
     nearest_first = sorted(refused, key=lambda why: -why.cause if why else 0)
-    return "; ".join(_in_words(why, refused[why], shape) for why in nearest_first)
+    return "; ".join(_in_words(why, refused[why], shape, plural) for why in nearest_first)
 
 
-def _in_words(why: Refusal | None, accounts: list[Account], shape: Shape) -> str:
-    kind = "nodes" if shape.group is None else "bundles"
+def _in_words(why: Refusal | None, accounts: list[Account], shape: Shape, plural: str) -> str:
+    kind = plural if shape.group is None else "bundles"
     places = accounts[0].name if len(accounts) == 1 else f"{len(accounts)} {kind}"
     match why:
         case None:

@@ -5,8 +5,9 @@ import math
 from msgspec import Struct
 
 from ebbtide.model.shape import Shape, root_of
+from ebbtide.scheduling.account import RequestKey
 from ebbtide.scheduling.gangs import Gang
-from ebbtide.scheduling.ledger import RequestKey
+from ebbtide.scheduling.ledger import Ledger
 
 # Work that has held nothing for this long takes a turn, and keeps what it gets for as long.
 TURN_S = 1.0
@@ -28,15 +29,19 @@ class Request(Struct, eq=False):
     protected_until: float = 0.0
     released_at: float = float("-inf")
     verdict: str | None = None  # Why it can never run, though a node is large enough.
-    warning: str | None = None  # Why it may wait for ever.
+    root: str = ""
+
+    def __post_init__(self) -> None:
+        self.root = root_of(self.key[0])
+
+    def starving(self, ledger: Ledger, now: float) -> bool:
+        """An actor or a group has nothing to get on with meanwhile, so its turn is at once."""
+        patience = TURN_S if self.shape.kind == "task" else 0.0
+        return self.key not in ledger.held and now >= self.unserved_since + patience
 
     @property
     def owner(self) -> str:
         return self.key[0]
-
-    @property
-    def root(self) -> str:
-        return root_of(self.key[0])
 
     @property
     def length_s(self) -> float:
@@ -46,7 +51,11 @@ class Request(Struct, eq=False):
 
     @property
     def line(self) -> object:
-        return self.key if self.shape.kind == "task" else (self.root, self.gang or self.shape)
+        return (
+            self.key
+            if self.shape.kind == "task"
+            else (self.root, self.gang or self.shape, self.whole)
+        )
 
     @property
     def shapes(self) -> tuple[Shape, ...]:

@@ -18,7 +18,7 @@ from ebbtide.node.records import (
     Revoke,
     Share,
 )
-from ebbtide.scheduling.ledger import Account
+from ebbtide.scheduling.account import Account
 from ebbtide.simulation.network import Process
 from ebbtide.simulation.worker import LOCAL_S, SimWorker
 

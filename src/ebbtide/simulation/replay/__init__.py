@@ -1,0 +1,1 @@
+"""Traces of real workloads, replayed through the production scheduler and autoscaler."""

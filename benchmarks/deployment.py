@@ -66,7 +66,9 @@ class Deployment(ExitStack):
 
     def _join(self, *command: str, **pipes) -> subprocess.Popen:
         address = ",".join(self.addresses)
-        return self._launch([*command, "--address", address], {"EBBTIDE_TOKEN": self.token()}, **pipes)
+        return self._launch(
+            [*command, "--address", address], {"EBBTIDE_TOKEN": self.token()}, **pipes
+        )
 
     def _launch(self, command: list, env: dict[str, str], stderr=None, **pipes) -> subprocess.Popen:
         daemon = subprocess.Popen(

@@ -15,6 +15,7 @@ MODULES = (
     "slurm",
     "sharing",
     "tuning",
+    "scale",
     "grid_search",
     "hosted_dask",
     "hosted_ray",

@@ -35,7 +35,16 @@ from ebbtide.model.nodes import NodeType
 from ebbtide.model.options import terms_of
 from ebbtide.model.resources import CPU, offer_of
 
-KINDS = [(8, 0, 32), (16, 0, 64), (32, 0, 64), (64, 0, 512), (96, 0, 384), (32, 2, 256), (64, 4, 512), (96, 8, 768)]
+KINDS = [
+    (8, 0, 32),
+    (16, 0, 64),
+    (32, 0, 64),
+    (64, 0, 512),
+    (96, 0, 384),
+    (32, 2, 256),
+    (64, 4, 512),
+    (96, 8, 768),
+]
 
 
 def mixed_shapes(draw, kind="task", gpus=True):

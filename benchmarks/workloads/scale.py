@@ -6,8 +6,8 @@ placements  The scheduler alone, on nodes of eight kinds, three with GPUs, and 1
             leases that were picked at random end and as many are asked for and placed: 500 a round
             and, for the last figure, one.
 lease-rate  2,000 nodes of 8 CPUs end each lease as it arrives, while four clients want them all.
-at-rest     10,000 nodes hold 200,000 leases. The head's CPU is read over 10 s. Then it is killed and
-            started again, so that every node comes back at once.
+at-rest     10,000 nodes hold 200,000 leases. The head's CPU is read over 10 s. Then it is killed
+            and started again, so that every node comes back at once.
 plan        One pass of the autoscaler over 10,000 full nodes of four types, with 100,000 actors of
             100 shapes waiting and room for as many nodes again.
 infeasible  No-op tasks per second, while the same client has 10,000 tasks of as many shapes that
@@ -221,9 +221,9 @@ def plan(adapter, quick):
     head, holds = Replay(types, Policy(), 0.0, False), Holds((), set(), lambda lease: True)
     while len(head.scheduler.ledger.accounts) < 4 * size:
         head.advance(holds, head.now + 2)
-    for kind in reversed(types):
-        whole = terms_of({"cpu": kind.total[CPU] / offer_of(1, 0, 0, None)[CPU]}).shape
-        head.scheduler.set_demand(kind.name, [m.Want(1, whole, size, 0.0, None)], head.now)
+    slices = size * sum(cpu for cpu, _, _ in KINDS[1::2]) // 16
+    filler = m.Want(1, terms_of({"cpu": 16}).shape, slices, 0.0, None)
+    head.scheduler.set_demand("filler", [filler], head.now)
     shapes = mixed_shapes(draw, "actor")
     while head.scheduler.place(head.now):
         pass

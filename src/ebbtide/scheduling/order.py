@@ -6,10 +6,10 @@ from ebbtide.scheduling.account import RequestKey
 from ebbtide.scheduling.ledger import Ledger
 from ebbtide.scheduling.request import Request
 
-# Of work that has nothing yet and declares a timeout, the shortest goes first. Each counts as
-# having arrived later by this many of its timeouts, but by no more than a limit, so none starves.
-DEFERRAL = 10.0
-MAX_DEFERRAL_S = 48 * 3600.0
+# Of work that has nothing yet and declares a timeout, the least goes first: its timeout times its
+# share of the cluster. More work counts as a later arrival, but within a limit, so none starves.
+MAX_DEFERRAL_S = 60 * 3600.0
+HALF_DEFERRED_S = 600.0  # The work that earns half of that, in seconds of the whole cluster.
 
 Rank = tuple[int, bool, float, float, int, float, float, int, RequestKey]
 
@@ -29,7 +29,7 @@ class Order:
                 declared.setdefault(request.shape.priority, []).append(request)
         for equals in declared.values():
             places = sorted((request.unserved_since, request.serial) for request in equals)
-            equals.sort(key=_deferred)
+            equals.sort(key=self._deferred)
             self._places.update(zip((request.key for request in equals), places, strict=True))
 
     def ranks(self) -> list[Rank]:
@@ -51,14 +51,18 @@ class Order:
             root_share = ledger.share(ledger.used.get(request.root, {}), shape.cluster)
             if user is not None and len(ledger.users) > 1:
                 user_share = (ledger.share(user.used, shape.cluster) + user.debt) / user.weight
-        if key not in self._lease_shares:
-            self._lease_shares[key] = ledger.share(dict(shape.needs), shape.cluster)
-        own = self._lease_shares[key] * ledger.held.get(key, 0)
+        own = self._lease_share(request) * ledger.held.get(key, 0)
         # Children go before parents that have not started.
         place_in_root = -shape.depth, own, request.unserved_since, request.serial
         return -shape.priority, True, user_share, root_share, *place_in_root, key
 
+    def _lease_share(self, request: Request) -> float:
+        if (share := self._lease_shares.get(request.key)) is None:
+            share = self._ledger.share(dict(request.shape.needs), request.shape.cluster)
+            self._lease_shares[request.key] = share
+        return share
 
-def _deferred(request: Request) -> tuple[float, int]:
-    delay_s = min(MAX_DEFERRAL_S, DEFERRAL * request.shape.timeout)
-    return request.unserved_since + delay_s, request.serial
+    def _deferred(self, request: Request) -> tuple[float, int]:
+        work_s = request.shape.timeout * self._lease_share(request)
+        delay_s = MAX_DEFERRAL_S * work_s / (work_s + HALF_DEFERRED_S)
+        return request.unserved_since + delay_s, request.serial

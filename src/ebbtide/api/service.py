@@ -16,7 +16,7 @@ import uvloop
 
 from ebbtide.api import managing
 from ebbtide.api.config import LOCAL, HeadConfig, ManagerConfig
-from ebbtide.head import records
+from ebbtide.head import garbage, records
 from ebbtide.head.machine import HeadMachine
 from ebbtide.head.shell import HeadShell
 from ebbtide.managers.shell import ManagerShell
@@ -64,6 +64,7 @@ def new_cluster() -> records.Cluster:
 def run(service: Service) -> Exit:
     """Serve until a signal comes."""
     raise_file_limit()
+    garbage.collect_in_steps()
     return uvloop.run(serve(service))
 
 

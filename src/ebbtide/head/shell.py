@@ -30,6 +30,9 @@ CONFIRM_LEAD_EVERY_S = 0.5
 PROBE_TIMEOUT_S = 1.0
 # A peer that has left this much unread is disconnected. It is told all anew when it comes back.
 MAX_UNREAD_BYTES = 4 * MAX_FRAME_BYTES
+# A node that comes back says all that it holds, so only this many are let in to speak at once.
+MAX_ARRIVING = 128
+ARRIVAL_S = 0.25  # How long each may keep the next waiting.
 
 
 class HeadShell(Shell[HeadMachine]):
@@ -40,6 +43,7 @@ class HeadShell(Shell[HeadMachine]):
         self._due = False
         self._logged: Event | None = None
         self._probing: set[str] = set()
+        self._turnstile = asyncio.Semaphore(MAX_ARRIVING)
         self.effects[Probe] = self._start_probe
         self.effects[Commit] = self._commit
         if store is not None:
@@ -111,9 +115,20 @@ class HeadShell(Shell[HeadMachine]):
         self.machine.refused(principal.scope or "", reason, self.now())
         self.step()
 
+    async def _let_in(self, sock: socket.socket, principal: Principal) -> None:
+        with contextlib.ExitStack() as unused:
+            unused.enter_context(sock)
+            async with self._turnstile:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(ARRIVAL_S):
+                        await sockets.ready(sock)
+                unused.pop_all()
+                self.admit(sock, principal).read()
+                await asyncio.sleep(0)
+
     async def welcome(self, sock: socket.socket, principal: Principal, errand: str) -> None:
         if not errand:
-            return await super().welcome(sock, principal, errand)
+            return await self._let_in(sock, principal)
         node, _, root = errand.partition(" ")
         route = self.machine.relay_to(node, root, principal)
         with contextlib.ExitStack() as unused, contextlib.suppress(EbbtideError, OSError):

@@ -20,7 +20,7 @@ MAX_DEPTH = 256
 ANY_OF = "\x1f"  # Joins the values of a label, of which a node needs any one.
 
 
-class Shape(Struct, frozen=True, array_like=True, cache_hash=True, omit_defaults=True):
+class Shape(Struct, frozen=True, array_like=True, cache_hash=True, omit_defaults=True, gc=False):
     needs: Needs
     labels: tuple[tuple[str, str], ...] = ()
     node: str | None = None

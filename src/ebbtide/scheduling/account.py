@@ -28,8 +28,8 @@ class Lease(Struct, frozen=True, gc=False):
 
     @classmethod
     def of(cls, proposal: Proposal, node: str) -> "Lease":
-        request = (proposal.owner, proposal.shape_id)
-        return cls(proposal.lease, node, request, proposal.shape, proposal.cards, proposal.within)
+        request, shape = _shared((proposal.owner, proposal.shape_id), proposal.shape)
+        return cls(proposal.lease, node, request, shape, proposal.cards, proposal.within)
 
     def as_proposal(self) -> Proposal:
         return Proposal(self.id, *self.request, self.shape, self.cards, self.within)
@@ -45,6 +45,12 @@ class Lease(Struct, frozen=True, gc=False):
     @property
     def kin(self) -> Kin:
         return root_of(self.owner), self.shape
+
+
+@functools.lru_cache(maxsize=4096)
+def _shared(request: RequestKey, shape: Shape) -> tuple[RequestKey, Shape]:
+    """One copy for all the leases that nodes report of a request."""
+    return request, shape
 
 
 class Build(Struct, frozen=True, cache_hash=True):

@@ -38,7 +38,6 @@ async def connect(address: str) -> socket.socket:
 
 async def attempt(sock: socket.socket, operation: Callable[[], T], writes: bool = False) -> T:
     """Repeat an operation until it no longer has to wait."""
-    loop, fd = asyncio.get_running_loop(), sock.fileno()
     while True:
         try:
             return operation()
@@ -46,12 +45,16 @@ async def attempt(sock: socket.socket, operation: Callable[[], T], writes: bool 
             to_write = writes
         except (ssl.SSLWantReadError, ssl.SSLWantWriteError) as wait:
             to_write = isinstance(wait, ssl.SSLWantWriteError)
-        ready = asyncio.Event()
-        (loop.add_writer if to_write else loop.add_reader)(fd, ready.set)
-        try:
-            await ready.wait()
-        finally:
-            (loop.remove_writer if to_write else loop.remove_reader)(fd)
+        await ready(sock, to_write)
+
+
+async def ready(sock: socket.socket, to_write: bool = False) -> None:
+    loop, fd, event = asyncio.get_running_loop(), sock.fileno(), asyncio.Event()
+    (loop.add_writer if to_write else loop.add_reader)(fd, event.set)
+    try:
+        await event.wait()
+    finally:
+        (loop.remove_writer if to_write else loop.remove_reader)(fd)
 
 
 async def read(sock: socket.socket, size: int) -> bytes:

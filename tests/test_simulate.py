@@ -110,6 +110,8 @@ def test_what_a_head_recorded_can_be_replayed(tmp_path, standing):
     [
         WORK.replace("\n", "\r\n"),
         "\ufeff" + WORK,
+        WORK.replace(",", ";"),
+        WORK.replace(",", "\t"),
         WORK.replace("arrival,duration,cpu", "Arrival, DURATION ,CPU"),
         "\n" + WORK.replace("\n", "\n,,,\n\n"),
         WORK.replace("\n", ",\n"),
@@ -129,7 +131,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, content):
         (traces.read_work, WORK + "1,nan,1,\n", "line 5: .*duration"),
         (traces.read_work, WORK + "1,5\n", "line 5: expected 4 fields"),
         (traces.read_work, WORK + "1,5,1,lots\n", "line 5: .*lots"),
-        (traces.read_work, WORK.replace(",", ";"), "needs one 'arrival'"),
+        (traces.read_work, WORK.replace(",", "|"), "needs one 'arrival'"),
         (traces.read_work, "arrival,duration\n", "no rows"),
         (traces.read_work, gzip.compress(WORK.encode(), mtime=0)[:-9], "cannot be read"),
         (traces.read_swf, swf((0, 1, 1, 1)) + "2 0 0\n", "line 3: expected 18"),

@@ -23,6 +23,7 @@ from ebbtide.client.future import Future
 from ebbtide.model import messages as m
 from ebbtide.model.nodes import NodeState
 from ebbtide.model.options import DEFAULT_MAX_PAYLOAD, Options, misplaced, terms_of, traits_of
+from ebbtide.model.overview import Overview
 from ebbtide.model.resources import checked_count, checked_number, checked_text, parse_size
 from ebbtide.model.shape import Strategy
 from ebbtide.model.status import DrainReport, Node, Status
@@ -182,6 +183,13 @@ class Client(concurrent.futures.Executor):
         """Every node, what waits and why, and the latest launches and departures."""
         status: Status = self._session.ask(Status, m.GetStatus).result()
         return status
+
+    def overview(self, rows: int = 50) -> Overview:
+        """Totals, cost and the first rows of each list. It stays quick on a large cluster."""
+        found: Overview = self._session.ask(
+            Overview, m.GetOverview, checked_count(rows, "rows")
+        ).result()
+        return found
 
     def drain(self, node: Node | str, deadline: float | None = None) -> Future[DrainReport]:
         """Empty a node and stop it. Calls still running `deadline` seconds on are cut off."""

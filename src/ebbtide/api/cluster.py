@@ -13,6 +13,7 @@ from ebbtide.model.nodes import check_limits
 from ebbtide.model.resources import checked_count, checked_labels, checked_number, parse_size
 
 if TYPE_CHECKING:
+    from ebbtide.api.dashboard import Dashboard
     from ebbtide.client.session import Session
 
 
@@ -62,6 +63,7 @@ class LocalCluster:
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
         config = HeadConfig([manager], float(heartbeat_timeout), fit_timeout=0)
         config.preemption_notice = checked_number(preemption_notice, "preemption_notice")
+        self._dashboard: Dashboard | None = None
         self._head = PrivateHead(config)
         self._control = self._head.connect()
 
@@ -72,6 +74,14 @@ class LocalCluster:
     @property
     def token(self) -> str:
         return self._head.token
+
+    def dashboard(self) -> str:
+        """A link to a live page about this cluster. It holds the token, so keep it to yourself."""
+        from ebbtide.api.dashboard import Dashboard
+
+        self._check_open()
+        self._dashboard = self._dashboard or Dashboard(self.address, "127.0.0.1:0")
+        return f"{self._dashboard.url}#token={self.token}"
 
     def client(self, **options: Any) -> Client:
         self._check_open()
@@ -100,6 +110,8 @@ class LocalCluster:
         for session in (*self._sessions, self._control):
             session.shutdown(wait=True, abort=True)
         self._head.stop()
+        if self._dashboard is not None:
+            self._dashboard.close()
 
     def __enter__(self) -> Self:
         return self

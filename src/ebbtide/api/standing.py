@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ebbtide.api import service
 from ebbtide.api.config import HeadConfig
+from ebbtide.api.dashboard import Dashboard
 from ebbtide.head import records, store
 from ebbtide.model.credentials import Token, user_of
 from ebbtide.model.errors import ConfigError, StoreError
@@ -29,6 +30,7 @@ def run(
     pem_files: list[Path],
     advertise: str | None,
     record: Path | None,
+    dashboard: str | None,
 ) -> Exit:
     addresses.split(listen)
     addresses.split(advertise or listen)
@@ -47,7 +49,7 @@ def run(
             )
         for name in _SECRET_VARIABLES:
             tokens.scrub(name)
-        with contextlib.closing(opened):
+        with contextlib.closing(opened), contextlib.ExitStack() as beside:
             cluster = state.cluster.setdefault("", service.new_cluster())
             if not cluster.certificate:
                 cluster.certificate = tls.generate()
@@ -58,6 +60,13 @@ def run(
             log.info(
                 "listening on %s; the token is in %s", addresses.of(listener), folder / "token"
             )
+            if dashboard is not None:
+                host, port = addresses.split(addresses.of(listener))
+                pages = Dashboard(
+                    addresses.join(addresses.LOOPBACK_OF.get(host, host), port), dashboard
+                )
+                beside.callback(pages.close)
+                log.info("the dashboard is at %s", pages.url)
             return service.run(
                 service.Service(
                     config, listener, state, opened, None, context, pin, advertise, record

@@ -10,8 +10,8 @@ from ebbtide.head.clusters import Clusters
 from ebbtide.head.groups import Groups
 from ebbtide.head.jobs import Jobs
 from ebbtide.head.keyring import Keyring
+from ebbtide.head.listings import Listings
 from ebbtide.head.owners import Owner
-from ebbtide.head.reports import Reports
 from ebbtide.head.residents import Residents
 from ebbtide.head.uploads import Uploads
 from ebbtide.model import messages as m
@@ -24,7 +24,7 @@ from ebbtide.scaling.fleet import Fleet, Member
 
 # These are answered after the next pass, so that they reflect all that was said before them.
 _QUERIES = (
-    *(m.GetStatus, m.GetNodes, m.ListClusters, m.ListJobs),
+    *(m.GetStatus, m.GetOverview, m.GetNodes, m.ListClusters, m.ListJobs),
     *(m.WhyShape, m.WhyNode, m.WhyResident),
 )
 _FOR_ADMINS = (
@@ -50,9 +50,9 @@ class Parts(Struct):
 
 class Desk:
     def __init__(
-        self, parts: Parts, reports: Reports, revoke: Callable[[str, float], None]
+        self, parts: Parts, listings: Listings, revoke: Callable[[str, float], None]
     ) -> None:
-        self.reports = reports
+        self.listings, self.reports = listings, listings.reports
         self.awaiting_minimum: list[tuple[str, int]] = []
         self.wake_at = NEVER
         self._parts = parts
@@ -203,7 +203,7 @@ class Desk:
         parts, within = self._parts, owner.principal.cluster
         match question:
             case m.GetNodes():
-                return self.reports.nodes(within)
+                return self.listings.nodes(within)
             case m.WhyShape(_, shape_id):
                 request = parts.actors.scheduler.requests.get((owner.id, shape_id))
                 return request and self.reports.why_waiting(request, now)
@@ -212,15 +212,17 @@ class Desk:
             case m.WhyResident(_, name):
                 return self.reports.why_resident(self.kind_of(name), name, now)
             case m.ListClusters(_, name):
-                names = self.reports.clusters(within) if name is None else [name]
+                names = self.listings.clusters(within) if name is None else [name]
                 return parts.clusters.describe(names, now)
             case m.ListJobs(_, name):
                 if name is not None:
                     parts.jobs.find(name)
-                names = self.reports.jobs(within, parts.jobs.all) if name is None else [name]
+                names = self.listings.jobs(within, parts.jobs.all) if name is None else [name]
                 return [parts.jobs.describe(name, now) for name in names]
         clients = sum("/" not in name for name in self._owners) - 1
-        return self.reports.summary(within, clients, now)
+        if isinstance(question, m.GetOverview):
+            return self.listings.overview(question, owner.principal, clients, now)
+        return self.listings.summary(within, clients, now)
 
     def _administer(self, owner: Owner, question: m.Question, since: float, now: float) -> object:
         parts = self._parts

@@ -12,7 +12,9 @@ from ebbtide.head.desk import Desk, Parts
 from ebbtide.head.groups import Groups
 from ebbtide.head.jobs import Jobs
 from ebbtide.head.keyring import Keyring
+from ebbtide.head.listings import Listings
 from ebbtide.head.membership import Departure, Membership, Session
+from ebbtide.head.meter import Meter
 from ebbtide.head.notices import Notices
 from ebbtide.head.owners import Owner, Owners
 from ebbtide.head.recovery import Recovery
@@ -73,7 +75,9 @@ class HeadMachine(Machine):
         self.jobs = Jobs(self.fleet, self.actors, self.clusters, scaler)
         core = self.fleet, self.actors, self.groups, self.clusters, self.jobs
         parts = Parts(*core, self.keyring, self.uploads)
-        self.desk = Desk(parts, Reports(*core, scaler), self._revoke)
+        self.meter = Meter(self.fleet, self.scheduler)
+        reports = Reports(self.fleet, self.actors, self.groups, scaler)
+        self.desk = Desk(parts, Listings(*core, reports, self.meter), self._revoke)
         self._recovery = Recovery(cluster, parts)
         self._residents: tuple[Residents[Any], ...] = (self.actors, self.groups)
         self._principals: dict[Peer, Principal] = {}
@@ -369,6 +373,7 @@ class HeadMachine(Machine):
         for departure in self.membership.take_departures(now):
             self._announce(departure)
         self._notices.report_launches()
+        self.meter.tick(now)
         self.desk.after_pass(now)
         self._settle_vacated(now)
         if self._settings.durable and (changes := self._recovery.changes(now)):

@@ -1,19 +1,14 @@
-"""The head's state in words and figures, for people."""
+"""Why work waits and why a node has not left, in words."""
 
 from typing import Any
 
-from ebbtide.head import records
 from ebbtide.head.actors import Actor, Actors
-from ebbtide.head.clusters import Clusters
 from ebbtide.head.groups import Group, Groups
-from ebbtide.head.jobs import Jobs
 from ebbtide.head.residents import Residents
 from ebbtide.head.scaler import Scaler
-from ebbtide.model import status
 from ebbtide.model.nodes import NodeState
-from ebbtide.model.resources import to_public
 from ebbtide.model.virtual import DEFAULT, title
-from ebbtide.scaling.fleet import Fleet, Member, Pool
+from ebbtide.scaling.fleet import Fleet, Member
 from ebbtide.scheduling import deadlock
 from ebbtide.scheduling.request import Request
 
@@ -26,69 +21,15 @@ class Reports:
         fleet: Fleet,
         actors: Actors,
         groups: Groups,
-        clusters: Clusters,
-        jobs: Jobs,
         scaler: Scaler,
     ) -> None:
         self.findings: dict[object, str | None] = {}  # Why a shape or a gang may wait for ever.
-        self._clusters = clusters
-        self._jobs = jobs
         self._scaler = scaler
         self._fleet = fleet
         self._actors = actors
         self._groups = groups
         self._scheduler = actors.scheduler
         self._membership = actors.membership
-
-    def clusters(self, within: str) -> list[str]:
-        return [
-            c.name for c in self._fleet.children(DEFAULT) if not c.job and _sees(within, c.name)
-        ]
-
-    def jobs(self, within: str, jobs: dict[str, records.Job]) -> list[str]:
-        return [name for name, job in jobs.items() if _sees(within, job.principal.cluster)]
-
-    def nodes(self, within: str) -> list[status.Node]:
-        return [
-            self._node(member)
-            for member in self._fleet.members.values()
-            if _sees(
-                within, member.heading if member.state is NodeState.BOOTING else member.cluster
-            )
-        ]
-
-    def summary(self, within: str, clients: int, now: float) -> status.Status:
-        scheduler = self._scheduler
-        return status.Status(
-            nodes=self.nodes(within),
-            managers=[_manager(pool) for pool in self._fleet.pools.values()],
-            waiting=[
-                status.Waiting(
-                    client=request.owner,
-                    needs=str(request),
-                    count=scheduler.missing(request),
-                    seconds=now - request.oldest_at,
-                    reason=self.why_waiting(request, now),
-                )
-                for request in (*scheduler.waiting.values(), *scheduler.infeasible.values())
-                if _sees(within, request.shape.cluster)
-            ],
-            actors=[
-                status.Actor(a.id, a.title, a.home.node if a.home else None, self._actor(a, now))
-                for a in self._actors.all.values()
-                if _sees(within, a.shape.cluster) and a.id not in self._jobs.all
-            ],
-            groups=[
-                status.Group(group.id, group.strategy, group.nodes, self._group(group, now))
-                for group in self._groups.all.values()
-                if _sees(within, group.principal.cluster)
-            ],
-            virtual_clusters=self._clusters.describe(self.clusters(within), now),
-            jobs=[self._jobs.describe(n, now) for n in self.jobs(within, self._jobs.unfinished)],
-            events=list(self._fleet.events),
-            clients=clients,
-            epoch=self._membership.epoch,
-        )
 
     def why_waiting(self, request: Request, now: float) -> str:
         reason = self._scheduler.explain(request)
@@ -116,10 +57,10 @@ class Reports:
         if resident is None:
             return residents.epitaph(name).reason
         if isinstance(resident, Actor):
-            return f"{resident.title} is {self._actor(resident, now)}"
-        return f"{name} is {self._group(resident, now)}"
+            return f"{resident.title} is {self.of_actor(resident, now)}"
+        return f"{name} is {self.of_group(resident, now)}"
 
-    def _actor(self, actor: Actor, now: float) -> str:
+    def of_actor(self, actor: Actor, now: float) -> str:
         if actor.fence is not None:
             return f"waiting to restart until it is certain that {actor.fence} has stopped"
         waiting = actor.request and self.why_waiting(actor.request, now)
@@ -136,7 +77,7 @@ class Reports:
             return f"{text}, and leaves by itself in a drain"
         return text if actor.traits.movable else f"{text}, and is not movable"
 
-    def _group(self, group: Group, now: float) -> str:
+    def of_group(self, group: Group, now: float) -> str:
         if group.request is not None:
             return self.why_waiting(group.request, now)
         if group.ready:
@@ -159,7 +100,7 @@ class Reports:
         actors.sort(key=lambda actor: actor.traits.movable and not actor.obstacle)
         leases, about = (
             len(held),
-            _some([f"{a.title} is {self._actor(a, now)}" for a in actors], "; "),
+            _some([f"{a.title} is {self.of_actor(a, now)}" for a in actors], "; "),
         )
         if member.state is NodeState.DRAINING:
             running = sum(lease.shape.kind == "task" for lease in held.values())
@@ -184,44 +125,6 @@ class Reports:
             return f"{member.id} is idle, and kept by the scaling policy"
         left = max(0.0, member.needed_at + pool.idle_timeout_s - now)
         return f"{member.id} is idle, and will be stopped in {left:.1f} s"
-
-    def _node(self, member: Member) -> status.Node:
-        offer = member.info or (member.pool.type if member.pool else None)
-        assert offer is not None, member
-        account = self._scheduler.ledger.accounts.get(member.id)
-        session = self._membership.sessions.get(member.id)
-        return status.Node(
-            id=member.id,
-            type=member.type,
-            state=member.state,
-            total=to_public(offer.total),
-            free=to_public(
-                {name: max(0, account.free[name]) if account else 0 for name in offer.total}
-            ),
-            labels=offer.labels,
-            pid=member.info.pid if member.info else None,
-            manager=(session and session.manager)
-            or (member.pool.type.name if member.pool else None),
-            virtual_cluster=member.cluster or None,
-            lent_by=member.lender if member.heading == member.cluster else None,
-        )
-
-
-def _sees(within: str, cluster: str) -> bool:
-    """A client of the default cluster sees all; any other, its own and those of its jobs."""
-    return within in (DEFAULT, cluster, cluster.partition("/")[0])
-
-
-def _manager(pool: Pool) -> status.Manager:
-    return status.Manager(
-        name=pool.type.name,
-        min_nodes=pool.minimum,
-        max_nodes=pool.maximum,
-        nodes=len(pool.members),
-        error=pool.error or pool.listing_error,
-        connected=pool.reachable,
-        delay=next((n.delay for n in pool.having(NodeState.BOOTING) if n.delay), None),
-    )
 
 
 def _some(texts: list[str], separator: str = ", ") -> str:

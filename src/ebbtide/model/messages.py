@@ -131,6 +131,13 @@ class GetStatus(Question):
     pass
 
 
+class GetOverview(Question):
+    rows: int = 50  # Of each list.
+    history: bool = False
+    match: str = ""  # Only nodes with this in their id, state or virtual cluster,
+    skip: int = 0  # after this many of them.
+
+
 class GetNodes(Question):
     pass
 

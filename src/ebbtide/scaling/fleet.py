@@ -1,6 +1,6 @@
 """The record of every node, from before its launch until its provider says that it is gone."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from enum import StrEnum
 
@@ -64,6 +64,11 @@ class Member(Struct, eq=False):
         """Whether its drain has been called off."""
         return self.purpose is Purpose.SERVE and self.heading == self.cluster
 
+    @property
+    def place(self) -> str:
+        """The virtual cluster that it is shown in."""
+        return self.heading if self.state is NodeState.BOOTING else self.cluster
+
     def deadline_s(self, now: float) -> float | None:
         return None if self.deadline_at is None else max(0.0, self.deadline_at - now)
 
@@ -122,10 +127,14 @@ class Fleet:
         self.members: dict[str, Member] = {}
         self.pools: dict[str, Pool] = {}
         self.events: deque[Event] = deque(maxlen=MAX_EVENTS)
+        self.transitions: Counter[NodeState] = Counter()  # Into each state.
         self.changed: set[str] = set()  # Nodes whose records need saving.
         self.cluster_id = cluster_id
         self.count = 0  # Of all the nodes that there have ever been.
         self._started_at = now
+
+    def age(self, now: float) -> float:
+        return now - self._started_at
 
     def children(self, name: str) -> Iterable[VirtualCluster]:
         return self._children.get(name, {}).values()
@@ -151,6 +160,7 @@ class Fleet:
         return member
 
     def move(self, member: Member, state: NodeState, reason: str, now: float) -> None:
+        self.transitions[state] += state is NodeState.BOOTING or state is not member.state
         member.state, member.since, member.reason = state, now, reason
         if member.pool is not None and state in (NodeState.BOOTING, NodeState.STOPPING):
             member.pool.changed = True
@@ -165,4 +175,4 @@ class Fleet:
 
     def _log(self, member: Member, action: str, reason: str, now: float) -> None:
         self.changed.add(member.id)
-        self.events.append(Event(now - self._started_at, member.id, action, reason))
+        self.events.append(Event(self.age(now), member.id, action, reason))

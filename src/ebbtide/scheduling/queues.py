@@ -43,6 +43,11 @@ class Queues:
     def fronts(self) -> Iterator[Request]:
         return (next(iter(line.values())) for line in self.lines.values())
 
+    def behind(self, request: Request) -> int:
+        """How many leases, or groups, the request and those in line with it lack."""
+        waits = request.key in self.waiting and request.shape.kind != "task"
+        return len(self.lines[request.line]) if waits else self.missing(request)
+
     def unfit(self, owner: str) -> list[Request]:
         keys = self._stated.get(owner, set()) | self._parked.get(owner, set())
         return [self.requests[key] for key in sorted(keys) if key in self.infeasible]

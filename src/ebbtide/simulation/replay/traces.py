@@ -92,7 +92,9 @@ def _text(path: Path) -> str:
 
 
 def _table(path: Path) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
-    reader = csv.reader(io.StringIO(_text(path), newline=""), skipinitialspace=True)
+    text = _text(path)
+    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
 
     def rows() -> Iterator[tuple[int, list[str]]]:
         try:

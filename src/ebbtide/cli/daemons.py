@@ -1,0 +1,170 @@
+"""The commands that run until they are stopped: `head`, `node` and `manager`."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from ebbtide.cli.options import DEFAULT_ADDRESS, Address, StateDir, pairs
+from ebbtide.model.errors import ConfigError, EbbtideError
+from ebbtide.wire import addresses, tokens
+
+app = typer.Typer()
+log = logging.getLogger("ebbtide")
+
+
+@app.command()
+def head(
+    config: Annotated[Path | None, Option(help="A TOML file of node types.")] = None,
+    listen: Annotated[str, Option(metavar="HOST:PORT")] = DEFAULT_ADDRESS,
+    advertise: Annotated[
+        str | None,
+        Option(metavar="HOST[:PORT]", help="Where launched nodes reach it. Default: this host."),
+    ] = None,
+    state_dir: StateDir = None,
+    store: Annotated[
+        str | None,
+        Option(
+            envvar="EBBTIDE_STORE",
+            metavar="URL",
+            help="postgresql://... Default: SQLite in the state folder.",
+        ),
+    ] = None,
+    record: Annotated[
+        Path | None, Option(help="Add its demand to this CSV, for `simulate scaling`.")
+    ] = None,
+    dashboard: Annotated[bool, Option("--dashboard", help="Serve the dashboard.")] = False,
+    dashboard_listen: Annotated[str, Option(metavar="HOST:PORT")] = "127.0.0.1:7712",
+    tls_cert: Annotated[Path | None, Option(help="Your own certificate chain, in PEM.")] = None,
+    tls_key: Annotated[
+        Path | None, Option(help="Its key, unless that is in the same file.")
+    ] = None,
+) -> None:
+    """Run a head. It writes an admin token to the file named token in the state folder."""
+    from ebbtide.api import standing
+    from ebbtide.api.config import HeadConfig
+
+    settings = HeadConfig.load(config) if config else HeadConfig()
+    pem_files = [path for path in (tls_cert, tls_key) if path]
+    _log_to_terminal()
+    folder, pages = tokens.state_folder(state_dir), dashboard_listen if dashboard else None
+    _finish(standing.run(settings, listen, folder, store, pem_files, advertise, record, pages))
+
+
+@app.command()
+def node(
+    address: Address = DEFAULT_ADDRESS,
+    cpu: Annotated[float | None, Option(help="Default: all that it may use.")] = None,
+    gpu: Annotated[float | None, Option(help="Default: those that NVML finds.")] = None,
+    memory: Annotated[str | None, Option(help="Such as 16GiB. Enforced if given.")] = None,
+    resource: Annotated[list[str] | None, Option(metavar="NAME=N", help="Repeatable.")] = None,
+    label: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Repeatable.")] = None,
+    type: Annotated[str, Option(help="A name for this kind of node.")] = "manual",
+    listen: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Default: the interface that reaches the head."),
+    ] = None,
+    advertise: Annotated[
+        str | None,
+        Option(metavar="HOST[:PORT]", help="Where clients reach it, if not where it listens."),
+    ] = None,
+    state_dir: StateDir = None,
+) -> None:
+    """Offer this machine to a head. SIGTERM or Ctrl-C drains it. Reads EBBTIDE_TOKEN."""
+    from ebbtide.api.config import PRELOAD
+    from ebbtide.hardware.measure import capacity
+    from ebbtide.model.launch import NodeConfig
+    from ebbtide.model.nodes import check_type_name
+    from ebbtide.model.resources import MEMORY
+    from ebbtide.node import main
+
+    check_type_name(type)
+    addresses.split(advertise or DEFAULT_ADDRESS)
+    total = capacity(cpu, gpu, memory, pairs(resource, "--resource", float))
+    limit = None if memory is None else total.get(MEMORY)
+    labels = pairs(label, "--label", str)
+    config = NodeConfig(
+        addresses.several(address),
+        total,
+        type,
+        labels,
+        listen=listen,
+        advertise=advertise,
+        memory_limit=limit,
+        preload=PRELOAD,
+    )
+    _log_to_terminal()
+    _finish(main.run(config, tokens.find(state_dir)))
+
+
+manager_app = typer.Typer(rich_markup_mode=None)
+app.add_typer(manager_app, name="manager")
+
+Names = Annotated[list[str] | None, Option("--name", help="Only this manager. Repeatable.")]
+
+
+@manager_app.callback(invoke_without_command=True)
+def manager(
+    context: typer.Context,
+    config: Annotated[Path | None, Option(help="A TOML file of node types.")] = None,
+    name: Names = None,
+    address: Address = DEFAULT_ADDRESS,
+    state_dir: StateDir = None,
+) -> None:
+    """Launch and stop nodes for a head that runs elsewhere. Reads EBBTIDE_TOKEN."""
+    if context.invoked_subcommand is None:
+        from ebbtide.api import managing
+
+        settings = _managers(config, name)
+        _log_to_terminal()
+        _finish(managing.run(settings, addresses.several(address), tokens.find(state_dir)))
+
+
+@manager_app.command()
+def check(
+    context: typer.Context,
+    config: Annotated[Path | None, Option(help="A TOML file of node types.")] = None,
+    name: Names = None,
+    listen: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="For its own head. Default: any port of this host."),
+    ] = None,
+) -> None:
+    """Try each provider's credentials, launch one node, run a task on it, and stop it."""
+    from ebbtide.api.rehearsal import rehearse
+
+    before = context.parent.params if context.parent else {}
+    for chosen in _managers(config or before.get("config"), name or before.get("name")).manager:
+        rehearse(chosen, listen, lambda line: print(line, flush=True))
+
+
+def _managers(path: Path | None, names: list[str] | None) -> Any:
+    from ebbtide.api.config import HeadConfig
+    from ebbtide.model.plugins import nearest
+
+    if path is None:
+        raise typer.BadParameter("name the file that has the managers", param_hint="--config")
+    config = HeadConfig.load(Path(path))
+    known = {manager.name: manager for manager in config.manager}
+    for name in names or ():
+        if name not in known:
+            raise ConfigError(f"{path} has no manager {name!r}: {nearest(name, known)}")
+    config.manager = [known[name] for name in dict.fromkeys(names or known)]
+    if not config.manager:
+        raise ConfigError(f"{path} has no [[manager]]")
+    return config
+
+
+def _log_to_terminal() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+
+
+def _finish(ending: Any) -> None:
+    if not ending.planned:
+        raise EbbtideError(f"stopped: {ending.reason}")
+    log.info("stopped: %s", ending.reason)

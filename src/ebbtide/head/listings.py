@@ -1,0 +1,197 @@
+"""What the head lists for a client: only what its virtual cluster may see."""
+
+import heapq
+import itertools
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from ebbtide.head import records
+from ebbtide.head.actors import Actor, Actors
+from ebbtide.head.clusters import Clusters
+from ebbtide.head.groups import Group, Groups
+from ebbtide.head.jobs import Jobs
+from ebbtide.head.meter import Meter
+from ebbtide.head.reports import Reports
+from ebbtide.model import status
+from ebbtide.model.credentials import Principal
+from ebbtide.model.messages import GetOverview
+from ebbtide.model.nodes import NodeState
+from ebbtide.model.overview import MAX_ROWS, Overview, Spending, Stay
+from ebbtide.model.resources import to_public
+from ebbtide.model.virtual import DEFAULT
+from ebbtide.scaling.fleet import Fleet, Member, Pool
+from ebbtide.scheduling.request import Request
+
+T = TypeVar("T")
+_URGENCY = {NodeState.DRAINING: 0, NodeState.STOPPING: 1, NodeState.BOOTING: 2}
+
+
+class Listings:
+    def __init__(
+        self,
+        fleet: Fleet,
+        actors: Actors,
+        groups: Groups,
+        clusters: Clusters,
+        jobs: Jobs,
+        reports: Reports,
+        meter: Meter,
+    ) -> None:
+        self.reports = reports
+        self._meter = meter
+        self._clusters = clusters
+        self._jobs = jobs
+        self._fleet = fleet
+        self._actors = actors
+        self._groups = groups
+        self._scheduler = actors.scheduler
+        self._membership = actors.membership
+
+    def clusters(self, within: str) -> list[str]:
+        return [
+            c.name for c in self._fleet.children(DEFAULT) if not c.job and _sees(within, c.name)
+        ]
+
+    def jobs(self, within: str, jobs: dict[str, records.Job]) -> list[str]:
+        return [name for name, job in jobs.items() if _sees(within, job.principal.cluster)]
+
+    def nodes(self, within: str) -> list[status.Node]:
+        return [self._node(member) for member in self._members(within)]
+
+    def summary(self, within: str, clients: int, now: float) -> status.Status:
+        return status.Status(
+            nodes=self.nodes(within),
+            managers=[_manager(pool) for pool in self._fleet.pools.values()],
+            waiting=[self._waiting(request, now) for request in self._requests(within)],
+            actors=[self._actor(actor, now) for actor in self._own_actors(within)],
+            groups=[self._group(group, now) for group in self._own_groups(within)],
+            virtual_clusters=self._clusters.describe(self.clusters(within), now),
+            jobs=[self._jobs.describe(n, now) for n in self.jobs(within, self._jobs.unfinished)],
+            events=list(self._fleet.events),
+            clients=clients,
+            epoch=self._membership.epoch,
+        )
+
+    def overview(self, asked: GetOverview, who: Principal, clients: int, now: float) -> Overview:
+        within, meter, rows = who.cluster, self._meter, max(0, min(asked.rows, MAX_ROWS))
+        meter.refresh(now)
+        tallies = [t for t in meter.tallies if _sees(within, t.virtual_cluster or DEFAULT)]
+        sample, history, spending = meter.latest, meter.history * asked.history, meter.spending
+        if within != DEFAULT:  # The rest is metered only for the whole.
+            fronts = _seen(within, self._scheduler.fronts(), lambda front: front.shape.cluster)
+            sample, history, spending = meter.sample(tallies, fronts, now), [], Spending()
+        members, skip = self._members(within), max(0, asked.skip)
+        if match := asked.match.casefold():
+            members = [n for n in members if match in f"{n.id} {n.state} {n.place}".casefold()]
+        requests, actors = self._requests(within), self._own_actors(within)
+        groups, jobs = self._own_groups(within), self.jobs(within, self._jobs.all)
+        jobs.reverse()
+        jobs.sort(key=lambda name: name not in self._jobs.unfinished)
+        counts = len(members), len(requests), len(actors), len(groups), len(jobs)
+        return Overview(
+            now=sample,
+            history=history,
+            spending=spending,
+            tallies=tallies,
+            managers=[_manager(pool) for pool in self._fleet.pools.values()],
+            virtual_clusters=self._clusters.describe(self.clusters(within), now),
+            nodes=[
+                Stay(self._node(member), self.reports.why_here(member, now))
+                for member in sorted(members, key=self._urgency)[skip : skip + rows]
+            ],
+            waiting=[
+                self._waiting(request, now)
+                for request in heapq.nsmallest(rows, requests, key=lambda r: r.oldest_at)
+            ],
+            actors=[self._actor(actor, now) for actor in actors[:rows]],
+            groups=[self._group(group, now) for group in groups[:rows]],
+            jobs=[self._jobs.describe(name, now) for name in jobs[:rows]],
+            events=list(itertools.islice(reversed(self._fleet.events), rows)),
+            counts=dict(zip(("nodes", "waiting", "actors", "groups", "jobs"), counts, strict=True)),
+            clients=clients,
+            user=who.user,
+            role=who.role,
+        )
+
+    def _members(self, within: str) -> list[Member]:
+        return _seen(within, self._fleet.members.values(), lambda member: member.place)
+
+    def _requests(self, within: str) -> list[Request]:
+        requests = itertools.chain(self._scheduler.fronts(), self._scheduler.infeasible.values())
+        return _seen(within, requests, lambda request: request.shape.cluster)
+
+    def _own_actors(self, within: str) -> list[Actor]:
+        actors = (actor for actor in self._actors.all.values() if actor.id not in self._jobs.all)
+        return _seen(within, actors, lambda actor: actor.shape.cluster)
+
+    def _own_groups(self, within: str) -> list[Group]:
+        return _seen(within, self._groups.all.values(), lambda group: group.principal.cluster)
+
+    def _urgency(self, member: Member) -> int:
+        if member.state is not NodeState.READY:
+            return _URGENCY[member.state]
+        account = self._scheduler.ledger.accounts[member.id]
+        if not account.leases:
+            return 4
+        return 3 if next(iter(account.leases.values())).shape.kind != "task" else 5
+
+    def _waiting(self, request: Request, now: float) -> status.Waiting:
+        return status.Waiting(
+            client=request.owner,
+            needs=str(request),
+            count=self._scheduler.behind(request),
+            seconds=now - request.oldest_at,
+            reason=self.reports.why_waiting(request, now),
+        )
+
+    def _actor(self, actor: Actor, now: float) -> status.Actor:
+        node = actor.home.node if actor.home else None
+        return status.Actor(actor.id, actor.title, node, self.reports.of_actor(actor, now))
+
+    def _group(self, group: Group, now: float) -> status.Group:
+        state = self.reports.of_group(group, now)
+        return status.Group(group.id, group.strategy, group.nodes, state)
+
+    def _node(self, member: Member) -> status.Node:
+        offer = member.info or (member.pool.type if member.pool else None)
+        assert offer is not None, member
+        account = self._scheduler.ledger.accounts.get(member.id)
+        session = self._membership.sessions.get(member.id)
+        return status.Node(
+            id=member.id,
+            type=member.type,
+            state=member.state,
+            total=to_public(offer.total),
+            free=to_public(
+                {name: max(0, account.free[name]) if account else 0 for name in offer.total}
+            ),
+            labels=offer.labels,
+            pid=member.info.pid if member.info else None,
+            manager=(session and session.manager)
+            or (member.pool.type.name if member.pool else None),
+            virtual_cluster=member.cluster or None,
+            lent_by=member.lender if member.heading == member.cluster else None,
+        )
+
+
+def _seen(within: str, items: Iterable[T], cluster_of: Callable[[T], str]) -> list[T]:
+    if within == DEFAULT:
+        return list(items)
+    return [item for item in items if _sees(within, cluster_of(item))]
+
+
+def _sees(within: str, cluster: str) -> bool:
+    """A client of the default cluster sees all; any other, its own and those of its jobs."""
+    return within in (DEFAULT, cluster, cluster.partition("/")[0])
+
+
+def _manager(pool: Pool) -> status.Manager:
+    return status.Manager(
+        name=pool.type.name,
+        min_nodes=pool.minimum,
+        max_nodes=pool.maximum,
+        nodes=len(pool.members),
+        error=pool.error or pool.listing_error,
+        connected=pool.reachable,
+        delay=next((n.delay for n in pool.having(NodeState.BOOTING) if n.delay), None),
+    )

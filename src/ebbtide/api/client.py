@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import operator
 import os
 import sys
 import time
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import TracebackType
@@ -190,6 +192,23 @@ class Client(concurrent.futures.Executor):
             Overview, m.GetOverview, checked_count(rows, "rows")
         ).result()
         return found
+
+    @contextlib.contextmanager
+    def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Write the calls that finish inside the `with` block to a file that Perfetto opens."""
+        from ebbtide.client.trace import Trace
+
+        self._session.check_open()
+        with open(path, "wb") as file:
+            trace = Trace(time.monotonic())
+            try:
+                with self._session.tracing(trace):
+                    yield
+            finally:
+                trace.write(file)
+                if trace.dropped:
+                    text = f"{path} is at its limit, and lacks the last {trace.dropped:,} calls"
+                    warnings.warn(text, stacklevel=3)
 
     def drain(self, node: Node | str, deadline: float | None = None) -> Future[DrainReport]:
         """Empty a node and stop it. Calls still running `deadline` seconds on are cut off."""

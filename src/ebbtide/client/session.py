@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures._base import FINISHED
 from functools import partial
 from typing import Any
@@ -28,6 +28,7 @@ from ebbtide.client.mapping import Mapping
 from ebbtide.client.memory import SPARE_S
 from ebbtide.client.shell import ClientShell
 from ebbtide.client.tasks import Task
+from ebbtide.client.trace import Trace
 from ebbtide.client.values import Input, Values
 from ebbtide.model import messages as m
 from ebbtide.model.credentials import Principal, Token, user_of
@@ -214,6 +215,18 @@ class Session:
         future: Future[None] = Future(self)
         self.post(partial(self._await_quiet, group, future))
         return future
+
+    @contextlib.contextmanager
+    def tracing(self, trace: Trace) -> Iterator[None]:
+        self.check_open()
+        self.post(partial(self._shell.traces.add, trace))
+        try:
+            yield
+        finally:
+            stopped = threading.Event()
+            self.post(partial(self._shell.traces.discard, trace))
+            self.post(stopped.set)
+            stopped.wait()
 
     def wait_begins(self) -> None:
         self._check_own()

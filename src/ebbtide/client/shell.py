@@ -18,6 +18,7 @@ from ebbtide.client.future import Future, start, unstart
 from ebbtide.client.groups import GroupView
 from ebbtide.client.machine import ClientMachine
 from ebbtide.client.tasks import Dial, Fail, Release, Requeued, Settle, Submit, Transfer, Warn
+from ebbtide.client.trace import Trace
 from ebbtide.client.values import Values
 from ebbtide.model import errors
 from ebbtide.model import messages as m
@@ -49,6 +50,7 @@ class ClientShell(Shell[ClientMachine]):
         super().__init__(machine)
         self.questions: dict[int, tuple[Future[Any], Any]] = {}
         self.groups: weakref.WeakValueDictionary[str, GroupView] = weakref.WeakValueDictionary()
+        self.traces: set[Trace] = set()
         self._values = values
         self.redialer = Redialer(self, heads, token, pickles)
         self._direct_s = DIRECT_S
@@ -138,6 +140,8 @@ class ClientShell(Shell[ClientMachine]):
             link.stream(iter([m.Forget(command.keys)]))
 
     def _settle(self, command: Settle) -> None:
+        for trace in self.traces:
+            trace.add(command, self.now())
         for task, done in zip(command.tasks, command.results, strict=True):
             handle = task.handle
             try:

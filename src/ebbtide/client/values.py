@@ -32,7 +32,7 @@ _tokens: "weakref.WeakKeyDictionary[type, int]" = weakref.WeakKeyDictionary()
 
 
 class Blob:
-    __slots__ = ("__weakref__", "_release", "code", "data", "key", "needs", "size")
+    __slots__ = ("__weakref__", "_release", "code", "data", "key", "needs", "size", "title")
 
     def __init__(self, release: Callable[[int, object], None]) -> None:
         self.key = next(_numbers)
@@ -40,6 +40,7 @@ class Blob:
         self.size = 0  # Zero until the future that it stands for has finished.
         self.needs: tuple[Blob, ...] = ()  # All that it refers to, however indirectly.
         self.code: Any = None  # The function or class that it holds.
+        self.title = ""
         self._release = release
 
     def __bytes__(self) -> bytes:
@@ -179,6 +180,7 @@ class Values:
             )
             blob = self._by_digest[name] = self._fix(Blob(self._release), packed, needs, what)
             blob.code = obj if isinstance(obj, type) else None
+            blob.title = _title(obj)
         return (blob,)
 
     def _fix(self, blob: Blob, packed: bytes | Parts, notes: list[Any], what: str) -> Blob:
@@ -259,6 +261,14 @@ class MethodName(str):
 class _Reference(int):
     def __reduce__(self) -> tuple[Any, ...]:
         return references.value, (int(self),)
+
+
+def _title(fn: Any) -> str:
+    if type(fn) is functools.partial:
+        return _title(fn.func)
+    if type(fn) is MethodName:
+        return str(fn)
+    return str((fn if _is_definition(fn) else type(fn)).__qualname__)
 
 
 def _is_definition(fn: Any) -> bool:

@@ -674,6 +674,8 @@ class Done(Message):
     seconds: float = 0.0
     items: int = 0
     caller: str = ""  # From an actor, whose calls come from many clients.
+    started_at: float = 0.0  # By the node's own clock.
+    pid: int = 0
 
 
 class Report(Message):

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import os
 import threading
 import time
 from collections import defaultdict
@@ -36,6 +37,7 @@ class Actor:
         self, replies: Replies, habitat: Habitat, values: defaultdict[str, Values]
     ) -> None:
         self._replies = replies
+        self._pid = os.getpid()
         self._habitat = habitat
         self._values = values
         self._instance: Any = None
@@ -138,7 +140,11 @@ class Actor:
                 error = unsendable
         if error is not None:
             outcome, data = m.Outcome.RAISED, self._replies.error(values, caller, call, error)
-        self._replies.conclude(m.Done(call.id, outcome, data, _clock() - job.started, 0, caller))
+        self._replies.conclude(
+            m.Done(
+                call.id, outcome, data, _clock() - job.started, 0, caller, job.started, self._pid
+            )
+        )
 
     def pack(self, order: m.PackActor) -> None:
         answer = m.ActorPacked(order.lease, order.move, None)

@@ -53,6 +53,7 @@ class Worker:
         self._replies = Replies(sock, habitat)
         self._values: defaultdict[str, Values] = defaultdict(Values)  # By caller.
         self._actor: Actor | None = None
+        self._pid = os.getpid()
         self._own_path = list(sys.path)
         sys.stdout, sys.stderr = (stream.as_text() for stream in self._replies.streams)
         os.register_at_fork(after_in_child=self._disown)
@@ -155,7 +156,9 @@ class Worker:
         if habitat.settle is not None:
             habitat.settle(outcome is _RETURNED)
         habitat.answered += 1
-        replies.conclude(m.Done(call.id, outcome, data, _clock() - started, items))
+        replies.conclude(
+            m.Done(call.id, outcome, data, _clock() - started, items, "", started, self._pid)
+        )
 
     def _run_chunk(
         self,

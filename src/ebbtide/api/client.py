@@ -243,6 +243,11 @@ class Client(concurrent.futures.Executor):
         options = "".join(f" {name}={value!r}" for name, value in self._options.items())
         return f"<ebbtide.Client {self._session.address}{options}>"
 
+    def _repr_html_(self) -> str:
+        from ebbtide.api import notebook
+
+        return notebook.cluster(repr(self), self._session)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """In a task it is that task's own client, with the same options."""
         return _inner_client, (self._options,)

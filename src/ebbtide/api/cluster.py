@@ -122,6 +122,11 @@ class LocalCluster:
     def __repr__(self) -> str:
         return f"<ebbtide.LocalCluster {self.address}{' closed' * self._control.closed}>"
 
+    def _repr_html_(self) -> str:
+        from ebbtide.api import notebook
+
+        return notebook.cluster(repr(self), self._control)
+
     def _check_open(self) -> None:
         if self._control.closed:
             raise RuntimeError("the cluster has closed")

@@ -114,6 +114,17 @@ class Group(Handle):
     def __repr__(self) -> str:
         return f"<ebbtide.Group {self.id}>"
 
+    def _repr_html_(self) -> str:
+        from ebbtide.api import notebook
+
+        # Not through `_view`, which waits for the head for as long as that takes.
+        view = self._followed
+        ending = view and view.ending
+        state = str(ending) if ending else notebook.group_state(self._bound, self.id)
+        sizes = view.news.bundles if view else self._sizes
+        nodes = self.nodes if view else [None] * len(sizes)
+        return notebook.group(repr(self), state, [to_public(dict(n)) for n in sizes], nodes)
+
     def _details(self) -> tuple[Any, ...]:
         return self.id, self._sizes
 

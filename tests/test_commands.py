@@ -1,17 +1,23 @@
 """A standing head, and the `ebbtide` command."""
 
 import json
+import os
+import re
+import shlex
 import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
+import typer
 from support import alive, echo, wait_for, where
 
 import ebbtide
 from ebbtide.api.config import HeadConfig
+from ebbtide.cli.commands import app
 
 MANAGER = '[[manager]]\nname = "batch"\nprovider = "local"\ncpu = 1\nmax_nodes = 2\n'
 
@@ -142,3 +148,57 @@ def test_a_bad_config_names_the_file_and_the_cause(tmp_path, extra, cause):
     command = [sys.executable, "-m", "ebbtide", "head", "--config", tmp_path / "bad.toml"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1 and "bad.toml" in result.stderr and cause in result.stderr
+
+
+def every_command(command=None, name="ebbtide"):
+    command = command or typer.main.get_command(app)
+    yield name, command
+    for word, below in getattr(command, "commands", {}).items():
+        yield from every_command(below, f"{name} {word}")
+
+
+COMMANDS = dict(every_command())
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_the_reference_has_every_command_and_option(name):
+    page = (Path(__file__).parent.parent / "docs/commands.md").read_text()
+    sections = dict(re.findall(r"^#+ `?(.*?)`?\n(.*?)(?=^#|\Z)", page, re.S | re.M))
+    command = COMMANDS[name]
+    options = {o for p in command.params for o in (*p.opts, *p.secondary_opts) if o[0] == "-"}
+    if name == "ebbtide" or not command.params:
+        assert f"`{name} " in page
+        text = sections["Completion"]
+    else:
+        text = sections[name]
+        options -= {"--address", "--state-dir"}
+    assert options <= set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", text))
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_has_examples_that_parse(name):
+    command = COMMANDS[name]
+    text = command.get_help(command.context_class(command, info_name=name, terminal_width=78))
+    examples = text.partition("Examples:")[2].strip().splitlines()
+    assert examples and max(map(len, text.splitlines())) <= 80
+    for example in examples:
+        words = shlex.split(example.removesuffix("--help"))
+        size = max(n for n in range(1, 4) if " ".join(words[:n]) in COMMANDS and words[n - 1 :])
+        assert example.strip().startswith(name)
+        if not example.endswith("--help"):
+            COMMANDS[" ".join(words[:size])].make_context(name, words[size:])
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [("ebbtide wh", ["why"]), ("ebbtide job l", ["list", "logs"]), ("ebbtide top --j", ["--json"])],
+)
+def test_bash_completes(tmp_path, line, offered):
+    script = f"""
+        ebbtide --install-completion > /dev/null && source ~/.bashrc
+        COMP_WORDS=({line}) COMP_CWORD={line.count(" ")}
+        $(complete -p ebbtide | grep -o '_ebbtide\\w*') ebbtide; echo "${{COMPREPLY[@]}}"
+    """
+    env = {"HOME": tmp_path, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run(["bash", "-c", script], env=env, capture_output=True, text=True)
+    assert (done.stdout.split(), done.stderr) == (offered, "")

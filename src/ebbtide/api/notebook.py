@@ -43,7 +43,7 @@ def cluster(title: str, session: Session) -> str:
 
 def group_state(session: Session | None, group: str) -> str:
     if session is None:
-        return "It has not been used in this process."
+        return "This copy has not yet been in touch with the head."
     return str(_ask(session, str, m.WhyResident, group))
 
 

@@ -6,19 +6,26 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from ebbtide.cli import options
-from ebbtide.cli.options import DEFAULT_ADDRESS, Address, Json, StateDir
+from ebbtide.cli.options import DEFAULT_ADDRESS, Address, Json, Rows, StateDir, examples
 from ebbtide.model.virtual import RECLAIM_S
 
 if TYPE_CHECKING:
     from ebbtide.api.virtual_clusters import VirtualClusters
 
-app = options.group("Split the cluster among teams.")
+app = options.group(
+    "Split the cluster among teams.", "cluster create risk --nodes batch=2:8", "cluster list"
+)
 
 _NODES = Option(metavar="TYPE=GUARANTEE[:LIMIT]", help="Such as batch=2:8. Repeatable.")
 _RECLAIM = Option(min=0, help="Seconds that borrowers get to finish.")
 
 
-@app.command()
+@app.command(
+    epilog=examples(
+        "cluster create risk --nodes batch=2:8",
+        "cluster create ml --nodes gpu=4 --nodes batch=0:20 --lend",
+    )
+)
 def create(
     name: str,
     nodes: Annotated[list[str], _NODES],
@@ -29,12 +36,16 @@ def create(
     state_dir: StateDir = None,
     json: Json = False,
 ) -> None:
-    """Make a virtual cluster. For example: ebbtide cluster create risk --nodes batch=2:8"""
+    """Make a virtual cluster."""
     clusters = _clusters(address, state_dir)
     _show(clusters.create(name, _quotas(nodes), divisible, lend, reclaim_deadline), json)
 
 
-@app.command()
+@app.command(
+    epilog=examples(
+        "cluster update risk --nodes batch=1:4 --deadline 600", "cluster update ml --no-lend"
+    )
+)
 def update(
     name: str,
     nodes: Annotated[list[str] | None, _NODES] = None,
@@ -56,7 +67,7 @@ def update(
     _show(changed, json)
 
 
-@app.command()
+@app.command(epilog=examples("cluster get risk --json"))
 def get(
     name: str, address: Address = DEFAULT_ADDRESS, state_dir: StateDir = None, json: Json = False
 ) -> None:
@@ -64,15 +75,18 @@ def get(
     _show(_clusters(address, state_dir).get(name), json)
 
 
-@app.command("list")
+@app.command("list", epilog=examples("cluster list", "cluster list --json"))
 def list_all(
-    address: Address = DEFAULT_ADDRESS, state_dir: StateDir = None, json: Json = False
+    rows: Rows = 50,
+    address: Address = DEFAULT_ADDRESS,
+    state_dir: StateDir = None,
+    json: Json = False,
 ) -> None:
     """Show them all."""
-    _show(_clusters(address, state_dir).list(), json)
+    _show(_clusters(address, state_dir).list(), json, rows)
 
 
-@app.command()
+@app.command(epilog=examples("cluster remove risk", "cluster remove risk --force"))
 def remove(
     name: str,
     force: Annotated[bool, Option("--force", help="End whatever is in it.")] = False,
@@ -98,10 +112,11 @@ def _quotas(texts: list[str]) -> Any:
     return options.pairs(texts, "--nodes", quota, "TYPE=GUARANTEE:LIMIT")
 
 
-def _show(found: Any, json: bool) -> None:
-    from ebbtide.cli import render
+def _show(found: Any, json: bool, rows: int = 1) -> None:
+    from ebbtide.cli import render, terminal
 
     if json:
-        render.as_json(found)
+        terminal.as_json(found)
     else:
-        render.clusters(found if isinstance(found, list) else [found], "No virtual clusters.")
+        listing = found if isinstance(found, list) else [found]
+        terminal.show(render.clusters(listing, "No virtual clusters.").first(rows))

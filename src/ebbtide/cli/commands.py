@@ -3,9 +3,11 @@
 import typer
 
 from ebbtide.cli import access, clusters, daemons, jobs, simulate, watching
+from ebbtide.cli.options import examples
 
 app = typer.Typer(
     help="Run and inspect an ebbtide cluster.",
+    epilog=examples("head", "node --cpu 4", "top", "why", "job submit --help"),
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

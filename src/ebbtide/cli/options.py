@@ -1,11 +1,13 @@
 """What the commands have in common."""
 
+import gc
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
 
+from ebbtide.model.overview import MAX_ROWS
 from ebbtide.wire import tokens
 from ebbtide.wire.addresses import DEFAULT_PORT
 
@@ -26,13 +28,25 @@ StateDir = Annotated[
     Option(help="The head's folder, with its token. Default: the user's state folder."),
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Rows = Annotated[int, Option(min=1, max=MAX_ROWS, help="The most rows to show of each list.")]
+
+# A command that only asks is mostly imports, which should not be interrupted by collections.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
-def group(text: str) -> typer.Typer:
-    return typer.Typer(help=text, no_args_is_help=True, rich_markup_mode=None)
+def examples(*commands: str) -> str:
+    """For the end of a command's help. The backspace keeps the lines from being reflowed."""
+    return "\b\nExamples:\n" + "\n".join(f"  ebbtide {command}" for command in commands)
+
+
+def group(text: str, *commands: str) -> typer.Typer:
+    return typer.Typer(
+        help=text, epilog=examples(*commands), no_args_is_help=True, rich_markup_mode=None
+    )
 
 
 def connect(address: str, state_dir: Path | None, cluster: str | None = None) -> "Session":
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     from ebbtide.api.virtual_clusters import checked_cluster
     from ebbtide.client.session import Session
 

@@ -1,38 +1,38 @@
-"""What the commands print."""
+"""Each kind of thing as lines or rows of text."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping
 
-import msgspec
+from ebbtide.cli.terminal import Listing, shorten
+from ebbtide.model.overview import Overview, Tally
+from ebbtide.model.resources import CPU, GPU, MEMORY, format_size
+from ebbtide.model.status import DrainReport, Job, Manager, Node, Token, VirtualCluster
 
-from ebbtide.model.resources import MEMORY, format_size
-from ebbtide.model.status import DrainReport, Job, Manager, Node, Status, Token, VirtualCluster
+_TITLES = {CPU: "CPU", GPU: "GPU", MEMORY: "Memory"}
+_BAR_CHARACTERS = 20
+_NAME_CHARACTERS = 60
 
 
-def as_json(value: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value)).decode())
-
-
-def figures(found: dict[str, float | list[float]]) -> None:
+def figures(found: Mapping[str, float | list[float]]) -> None:
     for name, value in found.items():
         numbers = value if isinstance(value, list) else [value]
         print(f"{name:24}", *(f"{n:,.2f}" if isinstance(n, float) else f"{n:,}" for n in numbers))
 
 
-def drain(report: DrainReport) -> None:
-    print(
+def drain(report: DrainReport) -> str:
+    return (
         f"{report.node} left after {report.seconds:.1f} s. Calls finished: {report.finished}, "
         f"handed back: {report.handed_back}, interrupted: {report.interrupted}. "
         f"Actors moved: {report.moved}."
     )
 
 
-def tokens(listing: list[Token]) -> None:
+def tokens(listing: list[Token]) -> Listing:
     rows = [(t.name, t.role, f"{t.weight:g}", t.virtual_cluster or "") for t in listing]
-    _table(("Name", "Role", "Weight", "Confined to"), rows)
+    return Listing(("Name", "Role", "Weight", "Confined to"), rows)
 
 
-def clusters(listing: list[VirtualCluster], otherwise: str = "") -> None:
+def clusters(listing: list[VirtualCluster], otherwise: str = "") -> Listing:
     def notes(cluster: VirtualCluster) -> str:
         found = ["divisible"] * cluster.divisible + ["lends"] * cluster.lend
         found += [f"{len(cluster.lent)} lent"] * bool(cluster.lent)
@@ -43,72 +43,122 @@ def clusters(listing: list[VirtualCluster], otherwise: str = "") -> None:
     def quotas(cluster: VirtualCluster) -> str:
         return ", ".join(f"{kind} {low} to {high}" for kind, (low, high) in cluster.nodes.items())
 
-    rows = [(c.name, str(len(c.members)), quotas(c), str(c.revision), notes(c)) for c in listing]
-    _table(("Virtual cluster", "Nodes", "Limits", "Revision", "Notes"), rows, otherwise)
+    rows = [(c.name, f"{len(c.members):,}", quotas(c), str(c.revision), notes(c)) for c in listing]
+    return Listing(("Virtual cluster", "Nodes", "Limits", "Revision", "Notes"), rows, 0, otherwise)
 
 
-def jobs(listing: list[Job], otherwise: str = "") -> None:
+def jobs(listing: list[Job], total: int = 0, otherwise: str = "") -> Listing:
     rows = [
-        (job.id, job.user, job.state.value, shlex.join(job.command), job.reason) for job in listing
+        (j.id, j.user, j.state.value, shorten(shlex.join(j.command), _NAME_CHARACTERS), j.reason)
+        for j in listing
     ]
-    _table(("Job", "User", "State", "Command", "Why"), rows, otherwise)
+    return Listing(("Job", "User", "State", "Command", "Why"), rows, total, otherwise)
 
 
-def status(cluster: Status) -> None:
-    _table(
-        ("Node", "State", "Cluster", "Free", "Labels"),
-        [
-            (
-                n.id,
-                n.state.value,
-                n.virtual_cluster or "",
-                _free(n),
-                " ".join(f"{k}={v}" for k, v in n.labels.items()),
-            )
-            for n in cluster.nodes
-        ],
-        "No nodes.",
-    )
-    _table(
-        ("Node type", "Nodes", "Limits", "Trouble"),
-        [
-            (pool.name, str(pool.nodes), f"{pool.min_nodes} to {pool.max_nodes}", _trouble(pool))
-            for pool in cluster.managers
-        ],
-    )
-    _table(("Actor", "State"), [(actor.title, actor.state) for actor in cluster.actors])
-    _table(("Group", "State"), [(group.id, group.state) for group in cluster.groups])
-    clusters(cluster.virtual_clusters)
-    jobs(cluster.jobs)
-    _table(
-        ("Waiting", "For", "Why"),
-        [(f"{work.count:,}", f"{work.seconds:.0f} s", work.reason) for work in cluster.waiting],
-        "Nothing is waiting.",
-    )
+def totals(cluster: Overview) -> list[str]:
+    now, spent = cluster.now, cluster.spending
+    counts = {"node": now.nodes, "client": cluster.clients}
+    counts |= {kind: n for kind in ("actor", "group", "job") if (n := cluster.counts[f"{kind}s"])}
+    listed = ", ".join(f"{n:,} {kind}{'s' * (n != 1)}" for kind, n in counts.items())
+    lines = [f"{listed}. Up for {_duration(now.seconds)}."]
+    for name, title in _TITLES.items():
+        used, total, wanted = (of.get(name, 0) for of in (now.used, now.total, now.wanted))
+        if total or wanted:
+            bar = "|" * round(_BAR_CHARACTERS * used / total) if total else ""
+            line = f"{title:6} [{bar:{_BAR_CHARACTERS}}] {_part(name, used, total) or 0} in use"
+            lines.append(line + f", {_amount(name, wanted)} wanted" * bool(wanted))
+    if spent.node_seconds:
+        idle = spent.idle_node_seconds / spent.node_seconds
+        line = f"So far {spent.node_seconds / 3600:,.2f} node-hours, {idle:.0%} idle"
+        cost = f"; cost {spent.cost:,.2f}, of which {spent.idle_cost:,.2f} idle"
+        lines.append(f"{line}{cost * bool(spent.cost)}.")
+    return lines
 
 
-def _trouble(pool: Manager) -> str:
+def tallies(cluster: Overview) -> Listing:
+    def row(tally: Tally) -> tuple[str, ...]:
+        used = (_part(n, tally.used.get(n, 0), tally.total.get(n, 0)) for n in (CPU, GPU))
+        place = tally.type, tally.state.value, tally.virtual_cluster or ""
+        return *place, f"{tally.nodes:,}", f"{tally.idle:,}", *used
+
+    headings = "Node type", "State", "Cluster", "Nodes", "Idle", "CPU in use", "GPU in use"
+    return Listing(headings, [row(tally) for tally in cluster.tallies])
+
+
+def managers(listing: list[Manager]) -> Listing:
+    rows = [
+        (pool.name, f"{pool.nodes:,}", f"{pool.min_nodes:,} to {pool.max_nodes:,}", trouble(pool))
+        for pool in listing
+    ]
+    return Listing(("Manager", "Nodes", "Limits", "Trouble"), rows)
+
+
+def trouble(pool: Manager) -> str:
     return (pool.error or pool.delay or "") if pool.connected else "its manager is not connected"
 
 
-def _free(node: Node) -> str:
-    return ", ".join(
-        f"{format_size(node.free[name])}/{format_size(total)}"
-        if name == MEMORY
-        else f"{node.free[name]:g}/{total:g} {name}"
-        for name, total in node.total.items()
-    )
+def nodes(cluster: Overview) -> Listing:
+    def row(node: Node) -> tuple[str, ...]:
+        free = ", ".join(
+            _part(name, node.free[name], total) + f" {name}" * (name != MEMORY)
+            for name, total in node.total.items()
+            if total
+        )
+        labels = " ".join(f"{key}={value}" for key, value in node.labels.items())
+        return node.id, node.state.value, node.virtual_cluster or "", free, labels
+
+    rows = [row(stay.node) for stay in cluster.nodes]
+    headings = "Node", "State", "Cluster", "Free", "Labels"
+    return Listing(headings, rows, cluster.counts["nodes"], "No nodes.")
 
 
-def _table(headings: tuple[str, ...], rows: Sequence[tuple[str, ...]], otherwise: str = "") -> None:
-    if not rows:
-        return print(otherwise) if otherwise else None
-    from rich.console import Console
-    from rich.table import Column, Table
+def stays(cluster: Overview) -> Listing:
+    rows = [(s.node.id, s.reason.removeprefix(f"{s.node.id} ")) for s in cluster.nodes]
+    return Listing(("Node", "Why it has not left"), rows, cluster.counts["nodes"], "No nodes.")
 
-    used = [n for n in range(len(headings)) if any(row[n] for row in rows)]
-    table = Table(*(Column(headings[n], overflow="fold") for n in used), box=None, pad_edge=False)
-    table.columns[0].no_wrap = True  # Ids are for copying.
-    for row in rows:
-        table.add_row(*(row[n] for n in used))
-    return Console(markup=False, emoji=False, highlight=False).print(table, "")
+
+def actors(cluster: Overview) -> Listing:
+    rows = [(a.id, shorten(a.title, _NAME_CHARACTERS), a.state) for a in cluster.actors]
+    return Listing(("Actor", "Class and name", "State"), rows, cluster.counts["actors"])
+
+
+def groups(cluster: Overview) -> Listing:
+    rows = [(group.id, group.state) for group in cluster.groups]
+    return Listing(("Group", "State"), rows, cluster.counts["groups"])
+
+
+def waiting(cluster: Overview, otherwise: str = "Nothing is waiting.") -> Listing:
+    rows = [
+        (asker(work.client), f"{work.count:,}", _duration(work.seconds), work.reason)
+        for work in cluster.waiting
+    ]
+    return Listing(("Waiting", "Count", "For", "Why"), rows, cluster.counts["waiting"], otherwise)
+
+
+def asker(owner: str) -> str:
+    """The actor, group or job whose request this is, or else the user."""
+    root, _, last = owner.rpartition("/")
+    return last if last.startswith(("actor-", "group-", "job-")) else (root or last).split("@")[0]
+
+
+def events(cluster: Overview) -> Listing:
+    rows = [
+        (event.node, _duration(cluster.now.seconds - event.seconds), event.action, event.reason)
+        for event in cluster.events
+    ]
+    return Listing(("Latest changes", "Ago", "Became", "Why"), rows)
+
+
+def _part(name: str, some: float, total: float) -> str:
+    return f"{_amount(name, some)}/{_amount(name, total)}" if total else ""
+
+
+def _amount(name: str, amount: float) -> str:
+    return format_size(amount) if name == MEMORY else f"{round(amount, 2):,.12g}"
+
+
+def _duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f} {unit}"
+    return f"{max(0, seconds):.0f} s"

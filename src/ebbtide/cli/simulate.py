@@ -7,16 +7,19 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from ebbtide.cli import options
-from ebbtide.cli.options import Json
+from ebbtide.cli.options import Json, examples
 from ebbtide.model.errors import ConfigError
 
-app = options.group("Replay a trace through the scheduler and the autoscaler.")
+app = options.group(
+    "Replay a trace through the scheduler and the autoscaler.",
+    "simulate scaling demand.csv --config head.toml",
+)
 
 Plot = Annotated[Path | None, Option(help="Draw it in this PNG, SVG or PDF file.")]
 Packer = Annotated[Literal["default", "best-fit"], Option(help="Ours, or a baseline.")]
 
 
-@app.command()
+@app.command(epilog=examples("simulate packing --nodes nodes.csv --pods pods.csv --seeds 10"))
 def packing(
     nodes: Annotated[Path, Option(help="A CSV of cpu_milli, memory_mib, gpu and model.")],
     pods: Annotated[Path, Option(help="A CSV of cpu_milli, memory_mib, num_gpu, gpu_milli.")],
@@ -35,7 +38,11 @@ def packing(
     _draw(figure, plot, result.curve, "GPU asked for (%)", ["GPU allocated (%)"])
 
 
-@app.command()
+@app.command(
+    epilog=examples(
+        "simulate queue jobs.swf", "simulate queue jobs.swf --policy easy --plot waits.png"
+    )
+)
 def queue(
     log: Annotated[Path, Argument(help="In the Standard Workload Format.")],
     processors: Annotated[int | None, Option(min=1, help="Default: the header's MaxProcs.")] = None,
@@ -56,7 +63,7 @@ def queue(
     _draw(figure, plot, hours, "Submitted (days)", ["Wait (hours)"], style=",")
 
 
-@app.command()
+@app.command(epilog=examples("simulate scaling demand.csv --config head.toml --boot 90"))
 def scaling(
     trace: Annotated[Path, Argument(help="A CSV of requests, such as `head --record` writes.")],
     config: Annotated[Path, Option(help="A head's TOML file.")],
@@ -87,10 +94,10 @@ def scaling(
 def _show(result: Any, series: str, json: bool) -> None:
     from msgspec import structs
 
-    from ebbtide.cli import render
+    from ebbtide.cli import render, terminal
 
     figures = {name: value for name, value in structs.asdict(result).items() if name != series}
-    render.as_json(figures) if json else render.figures(figures)
+    terminal.as_json(figures) if json else render.figures(figures)
 
 
 def _figure(path: Path | None) -> Any:

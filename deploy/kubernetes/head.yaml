@@ -31,16 +31,28 @@ spec:
         - name: head
           image: registry.example.org/ebbtide:0.1.0
           command: [ebbtide, head]
-          # Nodes reach the head by the Service's name.
-          args: [--config, /etc/ebbtide/head.toml, --listen, "0.0.0.0:7711", --advertise, ebbtide]
+          args:
+            - --config=/etc/ebbtide/head.toml
+            - --listen=0.0.0.0:7711
+            - --advertise=ebbtide  # Nodes reach the head by the Service's name.
+            - --metrics=0.0.0.0:7713  # It takes no token, so the Service leaves it out.
           env:
             # The state folder is /state/ebbtide, for commands under `kubectl exec` too.
             - {name: XDG_STATE_HOME, value: /state}
           ports:
             - {name: ebbtide, containerPort: 7711}
+            - {name: metrics, containerPort: 7713}
+          # The head waits 2 s for its own loop before it answers that it is stuck.
           readinessProbe:
-            tcpSocket: {port: ebbtide}
+            httpGet: {path: /readyz, port: metrics}
             periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
           resources:
             requests: {cpu: 500m, memory: 512Mi}
           securityContext:

@@ -27,6 +27,7 @@ from ebbtide.wire import addresses, tokens
 from ebbtide.wire.limits import raise_file_limit
 
 if TYPE_CHECKING:
+    from ebbtide.api.monitor import Monitor
     from ebbtide.head.store import Store
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ class Service(msgspec.Struct):
     pin: str = ""
     advertise: str | None = None
     record: Path | None = None
+    monitor: "Monitor | None" = None
     trial: bool = False
     stop_timeout_s: float = STOP_TIMEOUT_S
 
@@ -100,7 +102,11 @@ async def serve(service: Service) -> Exit:
     machine.suppliers.forget_absent(head.now())
     head.spawn(head.serve(service.listener, service.context))
     head.step()
+    if service.monitor:
+        service.monitor.watch(head)
     ending = await head.exited
+    if service.monitor:
+        service.monitor.watch(None)
     await head.close()
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(service.stop_timeout_s):

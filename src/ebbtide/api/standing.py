@@ -1,103 +1,125 @@
-"""Starting a head that keeps its state: its folder, store, certificate and admin token."""
+"""Starting a head that keeps its state, and what is served beside it."""
 
 import contextlib
 import fcntl
+import importlib.util
 import logging
-import ssl
+import socket
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ebbtide.api import service
+from msgspec import Struct
+
+from ebbtide.api import identity, service
 from ebbtide.api.config import HeadConfig
 from ebbtide.api.dashboard import Dashboard
 from ebbtide.head import records, store
-from ebbtide.model.credentials import Token, user_of
 from ebbtide.model.errors import ConfigError, StoreError
 from ebbtide.model.machine import Exit
 from ebbtide.wire import addresses, tls, tokens
 
+if TYPE_CHECKING:
+    from ebbtide.api.monitor import Monitor
+
 log = logging.getLogger(__name__)
 
 STORE_VARIABLE = "EBBTIDE_STORE"
+DASHBOARD_PORT = 7712
+METRICS_PORT = 7713
 # The local provider's nodes, and so their tasks, inherit what is left of the environment.
 _SECRET_VARIABLES = (STORE_VARIABLE, "PGPASSWORD", tokens.TOKEN_VARIABLE)
 
 
-def run(
-    config: HeadConfig,
-    listen: str,
-    folder: Path,
-    url: str | None,
-    pem_files: list[Path],
-    advertise: str | None,
-    record: Path | None,
-    dashboard: str | None,
-) -> Exit:
-    addresses.split(listen)
-    addresses.split(advertise or listen)
-    own = _own_certificate(pem_files) if pem_files else None
+class HeadOptions(Struct, kw_only=True):
+    config: HeadConfig
+    folder: Path
+    listen: str
+    advertise: str | None = None
+    store_url: str | None = None
+    pem_files: list[Path] = []
+    record: Path | None = None
+    dashboard: str | None = None  # Where to serve it,
+    metrics: str | None = None  # and these.
+
+    def __post_init__(self) -> None:
+        """A bad address is refused now, and not when a standby comes to lead."""
+        addresses.split(self.listen)
+        addresses.split(self.advertise or self.listen)
+        if self.dashboard is not None:
+            self.dashboard = addresses.join(*addresses.split(self.dashboard, DASHBOARD_PORT))
+        if self.metrics is not None:
+            self.metrics = addresses.join(*addresses.split(self.metrics, METRICS_PORT))
+
+
+def run(options: HeadOptions) -> Exit:
+    own = identity.own_certificate(options.pem_files) if options.pem_files else None
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_locked(options.folder))
+        # Before the store, since a standby waits there.
+        monitor = stack.enter_context(_monitor(options.metrics)) if options.metrics else None
+        opened, state = _open_store(options)
+        stack.callback(opened.close)
+        for name in _SECRET_VARIABLES:
+            tokens.scrub(name)
+        cluster = state.cluster.setdefault("", service.new_cluster())
+        if not cluster.certificate:
+            cluster.certificate = tls.generate()
+            opened.commit([("cluster", "", cluster)])
+        context, pin = own or tls.serving(cluster.certificate)
+        listener = addresses.listen(options.listen)
+        identity.provide_admin_token(options.folder, state, opened, pin)
+        log.info(
+            "listening on %s; the token is in %s", addresses.of(listener), options.folder / "token"
+        )
+        if options.dashboard:
+            stack.enter_context(_dashboard(options.dashboard, listener))
+        return service.run(
+            service.Service(
+                options.config,
+                listener,
+                state,
+                opened,
+                context=context,
+                pin=pin,
+                advertise=options.advertise,
+                record=options.record,
+                monitor=monitor,
+            )
+        )
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with (folder / "lock").open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise StoreError(f"another head is using {folder}") from None
-        if url is None:
-            opened, state = store.open_sqlite(folder)
-        else:
-            opened, state = store.open_postgres(
-                url, lambda: log.info("standing by: another head leads")
-            )
-        for name in _SECRET_VARIABLES:
-            tokens.scrub(name)
-        with contextlib.closing(opened), contextlib.ExitStack() as beside:
-            cluster = state.cluster.setdefault("", service.new_cluster())
-            if not cluster.certificate:
-                cluster.certificate = tls.generate()
-                opened.commit([("cluster", "", cluster)])
-            context, pin = own or tls.serving(cluster.certificate)
-            listener = addresses.listen(listen)
-            _provide_admin_token(folder, state, opened, pin)
-            log.info(
-                "listening on %s; the token is in %s", addresses.of(listener), folder / "token"
-            )
-            if dashboard is not None:
-                host, port = addresses.split(addresses.of(listener))
-                pages = Dashboard(
-                    addresses.join(addresses.LOOPBACK_OF.get(host, host), port), dashboard
-                )
-                beside.callback(pages.close)
-                log.info("the dashboard is at %s", pages.url)
-            return service.run(
-                service.Service(
-                    config, listener, state, opened, None, context, pin, advertise, record
-                )
-            )
+        yield
 
 
-def _own_certificate(files: list[Path]) -> tuple[ssl.SSLContext, str]:
-    try:
-        context, pin = tls.serving("\n".join(file.read_text("utf-8-sig") for file in files))
-    except (OSError, ValueError) as error:
-        names = " and ".join(map(str, files))
-        raise ConfigError(
-            f"{names} must hold a certificate and its unencrypted key, in PEM: {error}"
-        ) from None
-    return context, pin + tls.RENEWABLE
+def _open_store(options: HeadOptions) -> tuple[store.Store, records.State]:
+    if options.store_url is None:
+        return store.open_sqlite(options.folder)
+    return store.open_postgres(
+        options.store_url, lambda: log.info("standing by: another head leads")
+    )
 
 
-def _provide_admin_token(folder: Path, state: records.State, opened: store.Store, pin: str) -> None:
-    """Keep the one in the folder if it is good, so that a restart locks nobody out."""
-    token = Token.parse(tokens.read(folder))
-    if token.pin not in ("", pin) and not (
-        token.pin.endswith(tls.RENEWABLE) and pin.endswith(tls.RENEWABLE)
-    ):
-        log.warning("the certificate has changed, so earlier tokens now work only on loopback")
-    if state.token.get(token.id) != records.Token("admin", token.verifier):
-        taken = {user_of(name) for name, known in state.token.items() if not known.revoked}
-        name = next(
-            n for n in ("admin", *(f"admin{k + 2}" for k in range(len(taken)))) if n not in taken
-        )
-        token = tokens.new_token(name)
-        state.token[token.id] = records.Token("admin", token.verifier)
-        opened.commit([("token", token.id, state.token[token.id])])
-    tokens.write(folder, token._replace(pin=pin))
+def _monitor(listen: str) -> "contextlib.closing[Monitor]":
+    if importlib.util.find_spec("prometheus_client") is None:
+        raise ConfigError("--metrics needs prometheus-client: install ebbtide's metrics extra")
+    from ebbtide.api.monitor import Monitor
+
+    monitor = Monitor(listen)
+    log.info("the metrics are at %s", monitor.url)
+    return contextlib.closing(monitor)
+
+
+def _dashboard(listen: str, head: socket.socket) -> contextlib.closing[Dashboard]:
+    host, port = addresses.split(addresses.of(head))
+    pages = Dashboard(addresses.join(addresses.LOOPBACK_OF.get(host, host), port), listen)
+    log.info("the dashboard is at %s", pages.url)
+    return contextlib.closing(pages)

@@ -1,24 +1,54 @@
 """The commands that run until they are stopped: `head`, `node` and `manager`."""
 
-import logging
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Option
 
+from ebbtide.api import logs
 from ebbtide.cli.options import DEFAULT_ADDRESS, Address, StateDir, pairs
 from ebbtide.model.errors import ConfigError, EbbtideError
 from ebbtide.wire import addresses, tokens
 
 app = typer.Typer()
-log = logging.getLogger("ebbtide")
+
+LogFormat = Annotated[
+    logs.Format,
+    Option(envvar="EBBTIDE_LOG_FORMAT", case_sensitive=False, help="Of the log, on stderr."),
+]
+LogLevel = Annotated[
+    logs.Level,
+    Option(envvar="EBBTIDE_LOG_LEVEL", case_sensitive=False, help="The least that is logged."),
+]
+
+HEAD_EXAMPLES = """\b
+Examples:
+  ebbtide head --dashboard
+  ebbtide head --config head.toml --listen 0.0.0.0:7711
+  ebbtide head --metrics 127.0.0.1:7713 --log-format json"""
+NODE_EXAMPLES = """\b
+Examples:
+  ebbtide node --cpu 4 --memory 16GiB
+  ebbtide node --address head.example.org:7711 --label zone=a
+  ebbtide node --type licensed --resource licence=2"""
+MANAGER_EXAMPLES = """\b
+Examples:
+  ebbtide manager --config slurm.toml --address head.example.org:7711
+  ebbtide manager --config head.toml --name batch --log-level debug
+  ebbtide manager check --config head.toml"""
+CHECK_EXAMPLES = """\b
+Examples:
+  ebbtide manager check --config head.toml
+  ebbtide manager check --config head.toml --name batch"""
 
 
-@app.command()
+@app.command(epilog=HEAD_EXAMPLES)
 def head(
     config: Annotated[Path | None, Option(help="A TOML file of node types.")] = None,
-    listen: Annotated[str, Option(metavar="HOST:PORT")] = DEFAULT_ADDRESS,
+    listen: Annotated[
+        str, Option(metavar="HOST:PORT", help="For nodes and clients.")
+    ] = DEFAULT_ADDRESS,
     advertise: Annotated[
         str | None,
         Option(metavar="HOST[:PORT]", help="Where launched nodes reach it. Default: this host."),
@@ -36,24 +66,40 @@ def head(
         Path | None, Option(help="Add its demand to this CSV, for `simulate scaling`.")
     ] = None,
     dashboard: Annotated[bool, Option("--dashboard", help="Serve the dashboard.")] = False,
-    dashboard_listen: Annotated[str, Option(metavar="HOST:PORT")] = "127.0.0.1:7712",
+    dashboard_listen: Annotated[
+        str, Option(metavar="HOST:PORT", help="Where --dashboard serves it.")
+    ] = "127.0.0.1:7712",
+    metrics: Annotated[
+        str | None,
+        Option(metavar="HOST:PORT", help="Serve /metrics, /healthz and /readyz, with no token."),
+    ] = None,
     tls_cert: Annotated[Path | None, Option(help="Your own certificate chain, in PEM.")] = None,
     tls_key: Annotated[
         Path | None, Option(help="Its key, unless that is in the same file.")
     ] = None,
+    log_format: LogFormat = "text",
+    log_level: LogLevel = "info",
 ) -> None:
     """Run a head. It writes an admin token to the file named token in the state folder."""
     from ebbtide.api import standing
     from ebbtide.api.config import HeadConfig
 
-    settings = HeadConfig.load(config) if config else HeadConfig()
-    pem_files = [path for path in (tls_cert, tls_key) if path]
-    _log_to_terminal()
-    folder, pages = tokens.state_folder(state_dir), dashboard_listen if dashboard else None
-    _finish(standing.run(settings, listen, folder, store, pem_files, advertise, record, pages))
+    with logs.to_stderr(log_format, log_level):
+        options = standing.HeadOptions(
+            config=HeadConfig.load(config) if config else HeadConfig(),
+            folder=tokens.state_folder(state_dir),
+            listen=listen,
+            advertise=advertise,
+            store_url=store,
+            pem_files=[path for path in (tls_cert, tls_key) if path],
+            record=record,
+            dashboard=dashboard_listen if dashboard else None,
+            metrics=metrics,
+        )
+        _finish(standing.run(options))
 
 
-@app.command()
+@app.command(epilog=NODE_EXAMPLES)
 def node(
     address: Address = DEFAULT_ADDRESS,
     cpu: Annotated[float | None, Option(help="Default: all that it may use.")] = None,
@@ -71,6 +117,8 @@ def node(
         Option(metavar="HOST[:PORT]", help="Where clients reach it, if not where it listens."),
     ] = None,
     state_dir: StateDir = None,
+    log_format: LogFormat = "text",
+    log_level: LogLevel = "info",
 ) -> None:
     """Offer this machine to a head. SIGTERM or Ctrl-C drains it. Reads EBBTIDE_TOKEN."""
     from ebbtide.api.config import PRELOAD
@@ -95,34 +143,38 @@ def node(
         memory_limit=limit,
         preload=PRELOAD,
     )
-    _log_to_terminal()
-    _finish(main.run(config, tokens.find(state_dir)))
+    with logs.to_stderr(log_format, log_level):
+        _finish(main.run(config, tokens.find(state_dir)))
 
 
 manager_app = typer.Typer(rich_markup_mode=None)
 app.add_typer(manager_app, name="manager")
 
-Names = Annotated[list[str] | None, Option("--name", help="Only this manager. Repeatable.")]
+Names = Annotated[
+    list[str] | None, Option("--name", metavar="NAME", help="Only this manager. Repeatable.")
+]
 
 
-@manager_app.callback(invoke_without_command=True)
+@manager_app.callback(invoke_without_command=True, epilog=MANAGER_EXAMPLES)
 def manager(
     context: typer.Context,
     config: Annotated[Path | None, Option(help="A TOML file of node types.")] = None,
     name: Names = None,
     address: Address = DEFAULT_ADDRESS,
     state_dir: StateDir = None,
+    log_format: LogFormat = "text",
+    log_level: LogLevel = "info",
 ) -> None:
     """Launch and stop nodes for a head that runs elsewhere. Reads EBBTIDE_TOKEN."""
     if context.invoked_subcommand is None:
         from ebbtide.api import managing
 
-        settings = _managers(config, name)
-        _log_to_terminal()
-        _finish(managing.run(settings, addresses.several(address), tokens.find(state_dir)))
+        with logs.to_stderr(log_format, log_level):
+            settings = _managers(config, name)
+            _finish(managing.run(settings, addresses.several(address), tokens.find(state_dir)))
 
 
-@manager_app.command()
+@manager_app.command(epilog=CHECK_EXAMPLES)
 def check(
     context: typer.Context,
     config: Annotated[Path | None, Option(help="A TOML file of node types.")] = None,
@@ -157,14 +209,7 @@ def _managers(path: Path | None, names: list[str] | None) -> Any:
     return config
 
 
-def _log_to_terminal() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
-
-
 def _finish(ending: Any) -> None:
     if not ending.planned:
         raise EbbtideError(f"stopped: {ending.reason}")
-    log.info("stopped: %s", ending.reason)
+    logs.log.info("stopped: %s", ending.reason)

@@ -121,7 +121,7 @@ def test_a_jobs_nodes_count_under_its_parent(standing):
         job = client.jobs.submit(["sleep", "600"], folder=None, nodes={"own": 1})
         wait_for(lambda: any(node.virtual_cluster for node in client.nodes()), "the job's node")
         assert head.value("nodes", virtual_cluster="default") == head.value("unfinished_jobs") == 1
-        assert job not in head.get("/metrics")[1]
+        assert job.id not in head.get("/metrics")[1]
     assert nodes_by_labels([("a", "risk"), ("a", "risk/job-1")]) == {("a", "risk"): 2}
 
 

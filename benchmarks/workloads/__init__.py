@@ -16,6 +16,8 @@ MODULES = (
     "sharing",
     "tuning",
     "scale",
+    "dashboard",
+    "commands",
     "grid_search",
     "hosted_dask",
     "hosted_ray",

@@ -146,7 +146,7 @@ def events(cluster: Overview) -> Listing:
         (event.node, _duration(cluster.now.seconds - event.seconds), event.action, event.reason)
         for event in cluster.events
     ]
-    return Listing(("Latest changes", "Ago", "Became", "Why"), rows)
+    return Listing(("Latest changes", "Ago", "Became", "Why"), rows, counted=False)
 
 
 def _part(name: str, some: float, total: float) -> str:

@@ -19,6 +19,7 @@ class Listing(NamedTuple):
     rows: Sequence[tuple[str, ...]]
     total: int = 0  # If these rows are only the first.
     otherwise: str = ""  # What to say if there are none.
+    counted: bool = True  # Whether the number of rows left out is known.
 
     def first(self, count: int) -> "Listing":
         return self._replace(rows=self.rows[:count], total=max(self.total, len(self.rows)))
@@ -82,7 +83,7 @@ def draw(part: Listing | list[str], width: int, wrap: bool = True) -> Iterable["
         # Ids are for copying, so they stay whole unless they would crowd out the rest.
         table.columns[0].no_wrap = max(text(r[used[0]]).cell_len for r in part.rows) < width // 2
         yield table
-        if part.total > len(part.rows):
+        if part.counted and part.total > len(part.rows):
             yield Text(f"and {part.total - len(part.rows):,} more", style="dim")
     elif part.otherwise:
         yield text(part.otherwise)

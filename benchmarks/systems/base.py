@@ -41,6 +41,13 @@ class System:
     def node_pids(self) -> list[int]:
         raise NotImplementedError
 
+    def ready_nodes(self) -> int:
+        return len(self.node_pids())
+
+    def another(self) -> AbstractContextManager["System"]:
+        """One more client of the same cluster."""
+        raise NotImplementedError
+
     def submit(self, fn: Callable, *args):
         return self.client.submit(fn, *args)
 

@@ -36,6 +36,14 @@ class Dask(System):
     def node_pids(self):
         return [pid for nanny in list(self.cluster.workers.values()) if (pid := nanny.pid)]
 
+    def ready_nodes(self):
+        return len(self.cluster.scheduler.workers)
+
+    @contextmanager
+    def another(self):
+        with Client(self.cluster.scheduler_address, set_as_default=False) as client:
+            yield type(self)(client)
+
     def submit(self, fn, *args):
         # A pure call is hashed, and answered from memory when it is repeated.
         return self.client.submit(fn, *args, pure=False)

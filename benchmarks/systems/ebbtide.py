@@ -30,5 +30,10 @@ class Ebbtide(System):
     def node_pids(self):
         return [node.pid for node in self.client.nodes()]
 
+    @contextmanager
+    def another(self):
+        with self.cluster.client() as client:
+            yield type(self)(client)
+
     def map(self, fn, items):
         return list(self.client.map(fn, items))

@@ -6,6 +6,7 @@ from benchmarks.spec import Workload
 
 MODULES = (
     "calls",
+    "variety",
     "footprint",
     "elastic",
     "stateful",

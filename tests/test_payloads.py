@@ -1,5 +1,6 @@
 """What crosses between processes: code, values and exceptions."""
 
+import contextlib
 import functools
 import linecache
 import os
@@ -7,6 +8,7 @@ import socket
 import sys
 import threading
 import traceback
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -14,6 +16,7 @@ import pytest
 from support import echo, run_script, wait_for
 
 import ebbtide
+from ebbtide.wire.memory import MAX_REGIONS
 
 
 def test_an_exception_arrives_as_itself_and_is_not_retried(client, gate):
@@ -253,3 +256,31 @@ def test_awkward_functions_and_exceptions(client, capsys):
 
 def test_a_script_that_only_imports_exits_quietly(tmp_path):
     assert run_script(tmp_path, "from ebbtide import Client, LocalCluster") == ""
+
+
+def test_large_results_stay_intact_and_hold_few_files_however_many_are_kept(client):
+    def filled(value):
+        return np.full(300_000, value)
+
+    me = psutil.Process()
+    files = me.num_fds()
+    kept = []
+    for value in range(200):  # Every other one is dropped, so that its memory is used again.
+        result = client.submit(filled, value).result()
+        result[0] = -1
+        kept += [result] * (value % 2)
+    assert [(a[0], a[1], a[-1]) for a in kept] == [(-1, n, n) for n in range(1, 200, 2)]
+    assert me.num_fds() <= files + MAX_REGIONS + 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="results cross as files only on Linux")
+def test_a_worker_lets_go_of_a_large_result_soon_after_it_is_sent(client):
+    pid, _ = client.submit(lambda: (os.getpid(), bytes(4_000_000))).result()
+
+    def held():
+        folder = Path(f"/proc/{pid}/fd")
+        with contextlib.suppress(FileNotFoundError):
+            files = [fd for fd in folder.iterdir() if "memfd" in os.readlink(fd)]
+            return any(fd.stat().st_size >= 4_000_000 for fd in files)
+
+    wait_for(lambda: not held())

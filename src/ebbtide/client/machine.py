@@ -282,12 +282,12 @@ class ClientMachine(Machine):
         elif type(message) is m.Dismiss:
             self.commands.append(Exit(message.reason, False, message.denied))
 
-    def connected(self, node: str, round_trip_s: float, now: float) -> None:
+    def connected(self, node: str, round_trip_s: float, now: float, local: bool = False) -> None:
         if (route := self.routes.get(node)) is None:
             self.commands.append(Close(node))
             return
         route.connected, route.failures, route.error = True, 0, None
-        route.round_trip_s = round_trip_s
+        route.round_trip_s, route.local = round_trip_s, local
         self._attach(route)
         if node == self._home:
             self.demand.reconnected(now)
@@ -295,7 +295,9 @@ class ClientMachine(Machine):
 
     def _attach(self, route: Route) -> None:
         worker = self._worker if route.id == self._home else None
-        self.send(route.id, m.Attach(self.id, self._environment, route.round_trip_s, worker))
+        self.send(
+            route.id, m.Attach(self.id, self._environment, route.round_trip_s, worker, route.local)
+        )
 
     def dial_failed(self, node: str, error: str, now: float) -> None:
         if route := self.routes.get(node):

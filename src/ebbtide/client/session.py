@@ -25,7 +25,6 @@ from ebbtide.client.future import Future, Hook
 from ebbtide.client.groups import GroupView
 from ebbtide.client.machine import ClientMachine
 from ebbtide.client.mapping import Mapping
-from ebbtide.client.memory import SPARE_S
 from ebbtide.client.shell import ClientShell
 from ebbtide.client.tasks import Task
 from ebbtide.client.trace import Trace
@@ -37,6 +36,7 @@ from ebbtide.model.habitat import Habitat
 from ebbtide.model.machine import HEAD, Exit
 from ebbtide.model.options import DEFAULT_MAX_PAYLOAD, Terms
 from ebbtide.wire import addresses, handshake
+from ebbtide.wire.memory import SPARE_S
 
 Action = Callable[[], object]
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from ebbtide.client import inputs, memory
+from ebbtide.client import inputs
 from ebbtide.client.future import Future, start, unstart
 from ebbtide.client.groups import GroupView
 from ebbtide.client.machine import ClientMachine
@@ -25,7 +25,7 @@ from ebbtide.model import messages as m
 from ebbtide.model.errors import ClusterUnavailable, EbbtideError, SchedulingWarning
 from ebbtide.model.machine import Close, Peer
 from ebbtide.model.shape import root_of
-from ebbtide.wire import addresses, handshake
+from ebbtide.wire import addresses, handshake, memory
 from ebbtide.wire.link import Link
 from ebbtide.wire.packing import pieces, unpack
 from ebbtide.wire.redial import Redialer
@@ -40,7 +40,6 @@ DIRECT_S = 3.0
 DIRECT_AFTER_RELAY_S = 0.5  # If one node could not be reached, the next probably cannot either.
 POLL_S = 0.00025
 _SKIP_AFTER_MISS = 16  # So that polling costs next to nothing where replies come later.
-_MAP_ABOVE_BYTES = 4 * 1024 * 1024  # A mapping needs no clearing first, unlike a bytearray.
 
 
 class ClientShell(Shell[ClientMachine]):
@@ -89,8 +88,11 @@ class ClientShell(Shell[ClientMachine]):
             _print(message.stream, message.data)
         elif type(message) is m.Piece:
             arriving, offset = self._arriving.setdefault(peer, {}), message.offset
+            if not message.data:
+                arriving[message.key] = memory.adopt(self.links[peer].take_file())
+                return
             if not offset:
-                arriving[message.key] = _allocate(message.size)
+                arriving[message.key] = memory.allocate(message.size)
             arriving[message.key][offset : offset + len(message.data)] = message.data
         elif type(message) is m.Report:
             for done in message.done:
@@ -166,8 +168,9 @@ class ClientShell(Shell[ClientMachine]):
         except EbbtideError as error:
             self.machine.dial_failed(command.node, str(error), self.now())
         else:
-            self.attach(sock, command.node)
-            self.machine.connected(command.node, round_trip_s, self.now())
+            link = self.attach(sock, command.node)
+            link.expect_files()
+            self.machine.connected(command.node, round_trip_s, self.now(), link.local)
         self.step()
 
     async def _reach(self, node: Dial) -> tuple[socket.socket, float]:
@@ -189,16 +192,6 @@ class ClientShell(Shell[ClientMachine]):
             raise ClusterUnavailable(f"{failure}, and the head could not relay to it") from None
         self._direct_s = DIRECT_AFTER_RELAY_S
         return sock, (self.now() - started) / 3
-
-
-def _allocate(size: int) -> bytearray | mmap.mmap:
-    if size < _MAP_ABOVE_BYTES:
-        return bytearray(size)
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
 
 
 def _print(stream: int, text: bytes) -> None:

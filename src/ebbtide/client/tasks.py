@@ -136,6 +136,7 @@ class Route(Struct, eq=False):
     token: str
     term: int
     connected: bool = False
+    local: bool = False  # Files can cross the connection.
     leaving: bool = False
     round_trip_s: float = 0.0
     known: set[int] = field(default_factory=set)  # Keys of the values that it holds.

@@ -16,10 +16,10 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ebbtide.client.future import Future
-from ebbtide.client.memory import Memory
 from ebbtide.client.snapshot import Snapshot, travels_by_value
 from ebbtide.model.messages import INLINE_BYTES
 from ebbtide.wire import references
+from ebbtide.wire.memory import Memory
 from ebbtide.wire.packing import CACHED_FUNCTION, PROTOCOL, SCALARS, Packer, Parts, digest, unpack
 from ebbtide.wire.regions import Region
 

@@ -581,6 +581,7 @@ class Attach(Message):
     environment: Environment
     round_trip_s: float
     worker: str | None = None  # For a nested client on its own node: the worker that it is in.
+    takes_files: bool = False
 
 
 class Lend(Message):
@@ -633,7 +634,10 @@ class Value(Message):
 
 
 class Piece(Message):
-    """Part of a large value, or of the large result of the call with this id."""
+    """Part of a large value, or of the large result of the call with this id.
+
+    Without `data`, the whole result is the file that comes with the message.
+    """
 
     key: int
     size: int
@@ -724,6 +728,7 @@ class Load(Message):
     caller: str
     key: int
     data: bytes | None
+    takes_files: bool = False  # The caller does, for its results.
 
 
 class Unload(Message):

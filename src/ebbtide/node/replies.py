@@ -1,5 +1,6 @@
 """How a worker answers: results and exceptions as bytes, on a socket that threads share."""
 
+import contextlib
 import os
 import pickle
 import socket
@@ -12,12 +13,15 @@ from ebbtide.node.output import Stream
 from ebbtide.node.values import Values
 from ebbtide.wire import failures
 from ebbtide.wire.frames import frame
+from ebbtide.wire.memory import SPARE_S, Memory
 from ebbtide.wire.packing import PROTOCOL, SCALARS, Parts, pieces
 
 
 class Replies:
     def __init__(self, sock: socket.socket, habitat: Habitat) -> None:
         self.streams = (Stream(1, self.send), Stream(2, self.send))
+        self.spares_expire_s: float | None = None
+        self._memory = Memory()
         self._sock = sock
         self._habitat = habitat
         self._lock = threading.RLock()
@@ -39,11 +43,12 @@ class Replies:
         """In a child that a task forked: it must not speak for the worker."""
         self._sock.close()
         self._lock = threading.RLock()
+        self._memory.clear()
         for stream in self.streams:
             stream.detach_from_worker()
 
     def result(self, values: Values, caller: str, call: m.Call, result: Any) -> bytes:
-        """The result's bytes, or none if it was so large that it has been sent in pieces."""
+        """The result's bytes, or none if it was so large that it has been sent ahead."""
         if (
             type(result) in SCALARS
             and len(data := pickle.dumps(result, PROTOCOL)) <= m.INLINE_BYTES
@@ -54,18 +59,38 @@ class Replies:
         except Exception as error:
             error.add_note("The call ran, but its result could not be sent back.")
             raise
-        return self.deliver(caller, call, packed)
+        return self.deliver(values, caller, call, packed)
 
     def error(self, values: Values, caller: str, call: m.Call, error: BaseException) -> bytes:
-        return self.deliver(caller, call, values.packer.pack(self.capture(values, error))[0])
+        return self.deliver(
+            values, caller, call, values.packer.pack(self.capture(values, error))[0]
+        )
 
-    def deliver(self, caller: str, call: m.Call, packed: bytes | Parts) -> bytes:
+    def deliver(self, values: Values, caller: str, call: m.Call, packed: bytes | Parts) -> bytes:
         if isinstance(packed, bytes):
             return packed
-        for piece in pieces(call.id, packed.size, packed.chunks):
-            piece.caller = caller
-            self.send(piece)
+        if not (values.takes_files and self._send_as_file(caller, call, packed)):
+            for piece in pieces(call.id, packed.size, packed.chunks):
+                piece.caller = caller
+                self.send(piece)
         return b""
+
+    def _send_as_file(self, caller: str, call: m.Call, packed: Parts) -> bool:
+        """False if it is too small for that, or the system has no file to spare."""
+        data = frame(m.Piece(call.id, packed.size, 0, memoryview(b""), caller))
+        with self._lock, contextlib.suppress(OSError):
+            if region := self._memory.share(packed):
+                loan = region.lend()
+                self._sock.sendall(data[socket.send_fds(self._sock, [data], [loan.fd]) :])
+                if threading.current_thread() is threading.main_thread():  # Which expires them.
+                    self._memory.recycle(region)
+                    self.spares_expire_s = SPARE_S
+                return True
+        return False
+
+    def drop_spares(self) -> None:
+        with self._lock:
+            self.spares_expire_s = SPARE_S if self._memory.expire() else None
 
     def pack(self, values: Values, result: Any) -> bytes | Parts:
         packed, _ = values.packer.pack(result)

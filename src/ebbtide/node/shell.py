@@ -5,7 +5,6 @@ import contextlib
 import logging
 import os
 import socket
-from collections import deque
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -14,7 +13,7 @@ from msgspec import Struct, field
 
 from ebbtide.model import messages as m
 from ebbtide.model.credentials import Principal
-from ebbtide.model.machine import Close, Exit, Peer, ProtocolError, Send
+from ebbtide.model.machine import Close, Exit, Peer, Send
 from ebbtide.model.resources import MEMORY
 from ebbtide.node import forkserver
 from ebbtide.node.board import CALL, MAX_WORKERS, NOTICE, Board, Tickets
@@ -89,8 +88,7 @@ class NodeShell(Shell[NodeMachine]):
 
     def admit(self, sock: socket.socket, principal: Principal) -> Link:
         link = super().admit(sock, principal)
-        if link.local:  # A client on this machine sends large values as files.
-            link.fds = deque()
+        link.expect_files()
         return link
 
     def received(self, peer: Peer, messages: list[Any]) -> None:
@@ -99,13 +97,25 @@ class NodeShell(Shell[NodeMachine]):
             self.machine.receive(peer, messages, self.now())
             self.step()
         elif peer in self._processes:
-            super().received(peer, messages)
+            super().received(peer, [n for n in messages if not self._pass_on_file(peer, n)])
             if (feeder := self.links.get(peer)) and (client := self._audience(str(peer), messages)):
                 client.throttle(feeder)
         else:
             for message in messages:
                 self._from_client(peer, message)
             self.step()
+
+    def _pass_on_file(self, worker: Peer, message: m.Message) -> bool:
+        if type(message) is not m.Piece or message.data:
+            return False
+        result, caller = self.links[worker].take_file(), self.machine.owners.get(message.caller)
+        if caller and caller.peer in self.links and self._takes_files(caller.id):
+            self.links[caller.peer].send(message, [result.fd])
+        return True
+
+    def _takes_files(self, client: str) -> bool:
+        owner = self.machine.owners.get(client)
+        return bool(owner and owner.attach and owner.attach.takes_files)
 
     def _audience(self, worker_id: str, messages: list[Any]) -> Link | None:
         worker, last = self.machine.pool.workers[worker_id], messages[-1]
@@ -119,9 +129,7 @@ class NodeShell(Shell[NodeMachine]):
         if type(message) is m.Piece:
             self._gather(peer, message)
         elif type(message) is m.Value and message.data is None:
-            if not (fds := self.links[peer].fds):
-                raise ProtocolError("a value came without its file; is the node out of files?")
-            region = Region(fds.popleft())
+            region = self.links[peer].take_file()
             self.machine.stored(peer, message.key, region, len(region))
         else:
             self.machine.receive(peer, [message], self.now())
@@ -167,10 +175,12 @@ class NodeShell(Shell[NodeMachine]):
 
     def _share(self, command: Share) -> None:
         if link := self.links.get(command.worker):
+            load = m.Load(command.caller, command.key, None, self._takes_files(command.caller))
             if isinstance(command.data, Region):
-                link.send(m.Load(command.caller, command.key, None), [command.data.fd])
+                link.send(load, [command.data.fd])
             else:
-                link.send(m.Load(command.caller, command.key, command.data))
+                load.data = command.data
+                link.send(load)
 
     def _post_notice(self, command: PostNotice) -> None:
         if process := self._processes.get(command.worker):
@@ -204,7 +214,7 @@ class NodeShell(Shell[NodeMachine]):
                 process.tickets = Tickets()
                 ours, sock = socket.socketpair()
                 fds = [theirs.enter_context(sock).fileno(), process.tickets.source]
-                self.attach(ours, worker)
+                self.attach(ours, worker).expect_files()
                 for stream in (1, 2):
                     source, sink = os.pipe()
                     theirs.callback(os.close, sink)

@@ -18,6 +18,7 @@ class Values:
     def __init__(self) -> None:
         self.packer = Packer(self._reduce)  # For results.
         self.classes: dict[type, references.ClassVersion] = {}  # Those that this client sent.
+        self.takes_files = False
         self._plain: dict[int, Any] = {}  # Loaded code that defines no class.
         self._with_classes: dict[int, references.Code] = {}
         self._stored: dict[int, bytes | Region] = {}

@@ -67,13 +67,18 @@ class Worker:
             m.StartActor: self._start_actor,
             m.PackActor: lambda order: self._actor.pack(order) if self._actor else None,
         }
-        while (messages := self._channel.receive()) is not None:
+        replies = self._replies
+        while (messages := self._channel.receive(replies.spares_expire_s)) is not None:
+            if replies.spares_expire_s:
+                replies.drop_spares()
             messages.reverse()
             while messages:  # Each is dropped once handled, since one may be large.
                 handlers[type(messages[-1])](messages.pop())
 
     def _load(self, load: m.Load) -> None:
-        self._values[load.caller].store(load.key, load.data or Region(self._channel.fds.popleft()))
+        values = self._values[load.caller]
+        values.takes_files = load.takes_files
+        values.store(load.key, load.data or Region(self._channel.fds.popleft()))
 
     def _unload(self, unload: m.Unload) -> None:
         if unload.keys is None:
@@ -149,7 +154,9 @@ class Worker:
             else:
                 results, plain = self._run_chunk(values, call, function, *arguments)
                 items = len(results)
-                data = replies.deliver(caller, call, values.packer.pack((results, plain))[0])
+                data = replies.deliver(
+                    values, caller, call, values.packer.pack((results, plain))[0]
+                )
         except BaseException as error:
             outcome, data = _RAISED, replies.error(values, caller, call, error)
             items = call.span[1] - call.span[0] if call.span else 0

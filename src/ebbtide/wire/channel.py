@@ -25,9 +25,10 @@ class Channel:
         self._poller = select.poll()
         self._poller.register(sock, select.POLLIN)
 
-    def receive(self) -> list[Any] | None:
+    def receive(self, timeout_s: float | None = None) -> list[Any] | None:
         """The messages that one read completes, or None once the peer has gone."""
-        self._poller.poll()
+        if not self._poller.poll(timeout_s and 1000 * timeout_s):
+            return []
         try:
             size = receive_with_files(self.sock, self._scratch, self.fds)
         except ConnectionError:

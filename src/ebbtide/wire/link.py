@@ -14,12 +14,14 @@ from ebbtide.model.machine import ProtocolError
 from ebbtide.model.messages import Message
 from ebbtide.wire.channel import receive_with_files
 from ebbtide.wire.frames import Parser, frame
+from ebbtide.wire.regions import Region
 
 log = logging.getLogger(__name__)
 
 READ_BYTES = 1024 * 1024
 # Past this much unsent data, whatever feeds the link is paused until it has all gone.
 CONGESTED_BYTES = 4 * 1024 * 1024
+_FILE_BYTES = 64 * 1024  # What a file that waits to be sent counts for.
 _CLOSE_GRACE_S = 10.0
 _TLS_RECORD_BYTES = 16 * 1024
 _WAITS = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
@@ -45,7 +47,7 @@ class Link:
         self._on_messages = on_messages
         self._on_close = on_close
         self._parser = Parser()
-        self.fds: deque[int] | None = None  # Set it to accept files, which then gather here.
+        self._files: deque[int] | None = None  # Those that have come with messages.
         self.local = sock.family == socket.AF_UNIX
         self._unsent: deque[tuple[bytes | bytearray | memoryview, Sequence[int]]] = deque()
         self.unsent_bytes = 0
@@ -67,6 +69,15 @@ class Link:
         right: Link = cls(other, scratch, _ignore, left.close)
         left._spliced, right._spliced = right, left
 
+    def expect_files(self) -> None:
+        """A peer on this machine sends large values as files."""
+        self._files = deque() if self.local else None
+
+    def take_file(self) -> Region:
+        if not self._files:
+            raise ProtocolError("a value came without its file; is this process out of files?")
+        return Region(self._files.popleft())
+
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
         self._send_bytes(frame(message), fds)
 
@@ -80,7 +91,7 @@ class Link:
             if sent:
                 data, fds = memoryview(data)[sent:], ()
         self._unsent.append((data, [os.dup(fd) for fd in fds]))
-        self.unsent_bytes += len(data)
+        self.unsent_bytes += len(data) + _FILE_BYTES * len(fds)
         self._watch_writes(True)
 
     def stream(self, messages: Iterator[Message]) -> None:
@@ -113,10 +124,10 @@ class Link:
         try:
             if self._secure:
                 size = self._read_records()
-            elif self.fds is None:
+            elif self._files is None:
                 size = self._sock.recv_into(self._scratch)
             else:
-                size = receive_with_files(self._sock, self._scratch, self.fds)
+                size = receive_with_files(self._sock, self._scratch, self._files)
         except _WAITS:
             size = -1
         except OSError:
@@ -166,7 +177,7 @@ class Link:
             return
         self._open = False
         self._stop_writing()
-        _close_all(self.fds or ())
+        _close_all(self._files or ())
         self._loop.remove_reader(self._fd)
         with contextlib.suppress(OSError):  # Tells the peer even if a forked child holds a copy.
             self._sock.shutdown(socket.SHUT_RDWR)
@@ -201,7 +212,7 @@ class Link:
             if not sent:
                 return
             _close_all(fds)
-            self.unsent_bytes -= sent
+            self.unsent_bytes -= sent + _FILE_BYTES * len(fds)
             if sent < len(data):
                 self._unsent[0] = (memoryview(data)[sent:], ())
                 return

@@ -1,10 +1,11 @@
-"""Where a client keeps its large values.
+"""Where a client keeps its large values, and a worker its large results.
 
-On Linux that is shared memory, which a node on the same machine maps without a copy. Fresh pages
+On Linux that is shared memory, which others on the same machine map without a copy. Fresh pages
 cost more than filling them, so for a moment a region is kept for the next value.
 """
 
 import contextlib
+import mmap
 import os
 import sys
 import time
@@ -18,6 +19,9 @@ from ebbtide.wire.regions import MIN_REGION_BYTES, Region
 MAX_REGIONS = 64  # Each holds a file open. Further values are kept as bytes.
 MAX_SPARES = 4
 SPARE_S = 1.0
+_MAP_ABOVE_BYTES = 4 * 1024 * 1024  # A mapping needs no clearing first, unlike a bytearray.
+
+_borrowed: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 class Memory:
@@ -26,11 +30,14 @@ class Memory:
         self._spares: deque[tuple[Region, float]] = deque(maxlen=MAX_SPARES)
 
     def copy(self, parts: Parts) -> bytes | Region:
+        return self.share(parts) or b"".join(parts.chunks)
+
+    def share(self, parts: Parts) -> Region | None:
         if sys.platform != "linux" or parts.size < MIN_REGION_BYTES:
-            return b"".join(parts.chunks)
+            return None
         region = self._unused_spare()
         if region is None and len(self._regions) >= MAX_REGIONS:
-            return b"".join(parts.chunks)
+            return None
         if region is None:
             self._regions.add(region := Region.create())
         os.ftruncate(region.fd, parts.size)
@@ -59,6 +66,28 @@ class Memory:
 
     def clear(self) -> None:
         self._spares.clear()
+
+
+def allocate(size: int) -> bytearray | mmap.mmap:
+    if size < _MAP_ABOVE_BYTES:
+        return bytearray(size)
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def adopt(loan: Region) -> bytearray | mmap.mmap:
+    """Its bytes, to keep and to change. A mapping holds a file open, so only a few are made."""
+    if len(_borrowed) < MAX_REGIONS:
+        with contextlib.suppress(OSError):
+            _borrowed.add(view := loan.private_view())
+            return view
+    own, offset = allocate(len(loan)), 0
+    while count := os.preadv(loan.fd, [memoryview(own)[offset:]], offset):
+        offset += count
+    return own
 
 
 def read(loan: Region) -> Iterator[bytes]:

@@ -282,3 +282,36 @@ def test_a_node_that_the_head_has_gone_silent_on_stops_serving():
     world.head.pause(1000)
     assert not world.run(HeadSettings().orphan_timeout - 2, until=lambda: not world.nodes)
     assert world.run(4, until=lambda: not world.nodes)
+
+
+def test_work_that_actors_block_does_not_stop_others_from_getting_their_share():
+    world, _, client = fixed(16, cpu=2)
+    for _ in range(16):
+        client.actor(cpu=1, placement="spread")
+    world.run(1)
+    for number in range(40):
+        client.submit(1, cpu=2, memory=1000 + number)
+    world.run(2)
+    world.client().submit(1.0, 16 * 60)
+    world.run(3)
+    asked_at, [item] = world.now, world.client().submit(0.1)
+    finish(world, [item])
+    assert started(item) - asked_at < 2.5
+
+
+def test_a_long_timeout_fits_if_any_like_node_has_the_time():
+    world = World()
+    for lifetime_s in (None, 200):
+        world.start_node(node_type(), lifetime_s=lifetime_s)
+        world.run(2)
+    finish(world, world.client().submit(1, timeout=1000), seconds=5)
+
+
+def test_groups_that_no_launch_can_help_do_not_stop_growth_for_others():
+    world, _, client = fixed(1, cpu=1)
+    world.manage(node_type("gpu", cpu=0.5, gpu=1, max_nodes=2))
+    for _ in range(260):
+        client.group([{"cpu": 1}])
+    group = world.client().group([{"gpu": 1}])
+    world.run(1)
+    assert world.run(60, until=lambda: world.head.machine.groups.all[group.id].ready)

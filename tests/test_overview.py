@@ -42,6 +42,7 @@ def test_an_overview_puts_trouble_first_and_shows_a_team_only_its_own(start, gat
     wait_for(lambda: team.overview().now.wanted.get("cpu") == 2)
     own = team.overview()
     assert (own.now.nodes, own.now.used["cpu"], own.spending.node_seconds) == (1, 1, 0)
+    assert {event.virtual_cluster for event in own.events} == {"red"}
     assert "limit of 1" in own.waiting[0].reason
     admin.drain(busy := own.nodes[0].node.id)
     whole = admin.overview(rows=1)

@@ -5,10 +5,11 @@ import random
 import pytest
 
 from ebbtide.model.messages import Want
-from ebbtide.model.options import terms_of
+from ebbtide.model.options import bundles_of, terms_of
 from ebbtide.model.resources import offer_of
 from ebbtide.scheduling import placement
 from ebbtide.scheduling.account import Account
+from ebbtide.scheduling.gangs import Gang
 from ebbtide.scheduling.scheduler import Scheduler
 
 
@@ -88,3 +89,20 @@ def test_what_nothing_can_fit_need_not_be_stated_again_and_runs_once_it_fits():
     scheduler.check()
     add(scheduler, "large", 8)
     assert [lease.node for _, [lease] in scheduler.place(0.0)] == ["large"]
+
+
+def test_a_group_finds_the_one_node_with_room_among_many_that_nearly_have_it():
+    scheduler = Scheduler()
+    for number in range(41):
+        add(scheduler, str(number), 4)
+    for number in range(130):  # More amounts than the index keeps apart.
+        [lease] = ask(scheduler, "earlier", shape(memory=number + 1))
+        scheduler.set_demand("earlier", [], 0.0)
+        scheduler.release(lease.id, 0.0)
+    for number in range(40):
+        scheduler.ask_once(f"client/{number}", terms_of({"cpu": 1, "memory": "12GiB"}, "actor").shape, 0.0)
+    assert len(scheduler.place(0.0)) == 40
+    bundles = tuple(bundles_of([{"cpu": 1, "memory": "8GiB"}], {}))
+    request = scheduler.ask_once("client/group", bundles[0], 0.0)
+    request.gang = request.whole = Gang(bundles, "pack")
+    assert len(scheduler.place(0.0)) == 1

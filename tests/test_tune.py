@@ -241,3 +241,14 @@ def test_a_study_supplies_configs_and_prunes(client, capsys):
     assert [trial.state.name for trial in study.trials] == states and study.best_value == 0
     assert [len(result.reports) for result in results if result.pruned] == [1, 1]
     assert "1 failed, 5 done, 2 pruned" in capsys.readouterr().err
+
+
+def test_a_shape_that_is_wanted_later_gets_its_turn_at_staging(start):
+    _, client = start(1, cpu=1, resources={"x": 1})
+    blocked, free = [{"x": 1}], [{"cpu": 1}]
+    with client.group(blocked) as holder, tune.GroupPool(client, max_staged=4) as pool:
+        assert holder.wait(30)
+        pool.reconcile([blocked] * 10)
+        pool.reconcile([blocked] * 10 + [free])
+        assert len(pool.groups()) == 4
+        wait_for(lambda: pool.acquire(free))

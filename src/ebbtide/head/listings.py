@@ -67,7 +67,7 @@ class Listings:
             groups=[self._group(group, now) for group in self._own_groups(within)],
             virtual_clusters=self._clusters.describe(self.clusters(within), now),
             jobs=[self._jobs.describe(n, now) for n in self.jobs(within, self._jobs.unfinished)],
-            events=list(self._fleet.events),
+            events=self._events(within),
             clients=clients,
             epoch=self._membership.epoch,
         )
@@ -106,7 +106,7 @@ class Listings:
             actors=[self._actor(actor, now) for actor in actors[:rows]],
             groups=[self._group(group, now) for group in groups[:rows]],
             jobs=[self._jobs.describe(name, now) for name in jobs[:rows]],
-            events=list(itertools.islice(reversed(self._fleet.events), rows)),
+            events=self._events(within)[::-1][:rows],
             counts=dict(zip(("nodes", "waiting", "actors", "groups", "jobs"), counts, strict=True)),
             clients=clients,
             user=who.user,
@@ -115,6 +115,9 @@ class Listings:
 
     def _members(self, within: str) -> list[Member]:
         return _seen(within, self._fleet.members.values(), lambda member: member.place)
+
+    def _events(self, within: str) -> list[status.Event]:
+        return _seen(within, self._fleet.events, lambda event: event.virtual_cluster or DEFAULT)
 
     def _requests(self, within: str) -> list[Request]:
         requests = itertools.chain(self._scheduler.fronts(), self._scheduler.infeasible.values())

@@ -92,7 +92,7 @@ class Scaler:
     def _gain(self, supply: Supply, option: Option, reason: str, now: float) -> None:
         name, member = supply.cluster.name, option.member
         if member is None:
-            self._fleet.add(supply.type.name, supply.pool, reason, now).heading = name
+            self._fleet.add(supply.type.name, supply.pool, reason, now, name)
         elif option.source is Source.LOAN:
             self._membership.move(member, name, reason, now, lender=member.heading)
         elif option.source is Source.LENT:

@@ -52,6 +52,7 @@ class Event(Struct, frozen=True):
     node: str
     action: str
     reason: str
+    virtual_cluster: str | None = None
 
 
 class Actor(Struct, frozen=True):

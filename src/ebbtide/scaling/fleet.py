@@ -148,11 +148,13 @@ class Fleet:
         else:
             self.clusters[name] = self._children.setdefault(cluster.parent, {})[name] = cluster
 
-    def add(self, type_name: str, pool: Pool | None, reason: str, now: float) -> Member:
+    def add(
+        self, type_name: str, pool: Pool | None, reason: str, now: float, heading: str = DEFAULT
+    ) -> Member:
         self.count += 1
         node = f"{type_name}-{self.cluster_id}-{self.count}"
         member = self.members[node] = Member(
-            node, type_name, pool, NodeState.BOOTING, now, now, reason
+            node, type_name, pool, NodeState.BOOTING, now, now, reason, heading=heading
         )
         if pool is not None:
             pool.members[node] = member
@@ -175,4 +177,4 @@ class Fleet:
 
     def _log(self, member: Member, action: str, reason: str, now: float) -> None:
         self.changed.add(member.id)
-        self.events.append(Event(self.age(now), member.id, action, reason))
+        self.events.append(Event(self.age(now), member.id, action, reason, member.place or None))

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 
 from ebbtide.model.shape import Shape
@@ -80,16 +80,22 @@ def _serve_waiting(outlook: Outlook, resumable: list[Member]) -> None:
             boot_s = min(supply.boot_s for supply in able[wish])
             wanted[request.shape] += len(line) * _useful_leases(outlook, request, boot_s)
     groups.sort(key=lambda request: -request.shape.priority)
-    del groups[MAX_GANGS_PER_PLAN:]
+    queue, beyond_help, searches = deque(groups), set[object](), itertools.count()
+
+    def serve_groups(least_priority: float) -> None:
+        while queue and queue[0].shape.priority >= least_priority:
+            request = queue.popleft()
+            if request.gang not in beyond_help and next(searches) < MAX_GANGS_PER_PLAN:
+                helped = _grow_for_gang(outlook, request, able[request.gang])
+                beyond_help.update(() if helped else [request.gang])
+
     # By priority, and then the largest first, which packs best.
     for shape in sorted(
         wanted, key=lambda shape: (-shape.priority, _smallness(shape, able[shape]))
     ):
-        while groups and groups[0].shape.priority >= shape.priority:
-            _grow_for_gang(outlook, groups[0], able[groups.pop(0).gang])
+        serve_groups(shape.priority)
         _supply(outlook, shape, wanted[shape], able[shape], f"work is waiting for {shape}")
-    for request in groups:
-        _grow_for_gang(outlook, request, able[request.gang])
+    serve_groups(-math.inf)
 
 
 def _smallness(shape: Shape, able: list[Supply]) -> tuple[int, int]:
@@ -157,7 +163,7 @@ def _best_first(outlook: Outlook, able: list[Supply], shape: Shape, count: int) 
     return sorted(able, key=key)
 
 
-def _grow_for_gang(outlook: Outlook, request: Request, able: list[Supply]) -> None:
+def _grow_for_gang(outlook: Outlook, request: Request, able: list[Supply]) -> bool:
     """Send for what the group lacks beyond the room that there is, but never a part of that."""
     assert request.gang is not None
     gang, names = request.gang, (f"imagined {n}" for n in itertools.count())
@@ -183,7 +189,7 @@ def _grow_for_gang(outlook: Outlook, request: Request, able: list[Supply]) -> No
         if chosen := gangs.plan([*present, *coming, *imagined], gang, outlook.rooms, imagined):
             break
     else:
-        return
+        return False
     for shape, (account, _) in zip(gang.shapes, chosen, strict=True):
         if account in present:
             placement.take(outlook.rooms.setdefault(account, dict(account.free)), shape)
@@ -194,6 +200,7 @@ def _grow_for_gang(outlook: Outlook, request: Request, able: list[Supply]) -> No
             coming[account] = outlook.take(*found, 1, f"a group is waiting for {request}")
         if account in coming:
             outlook.split(coming[account], 1, account)
+    return True
 
 
 def _useful_leases(outlook: Outlook, request: Request, boot_s: float) -> int:
@@ -201,7 +208,7 @@ def _useful_leases(outlook: Outlook, request: Request, boot_s: float) -> int:
     missing = outlook.scheduler.missing(request)
     if request.duration_s is None or not boot_s or outlook.reached(request.oldest_at + boot_s):
         return missing
-    busy_for_a_boot = math.ceil(request.wanted * request.duration_s / boot_s)
+    busy_for_a_boot = math.ceil(request.wanted * min(1.0, request.duration_s / boot_s))
     return max(0, min(missing, busy_for_a_boot - (request.wanted - missing)))
 
 

@@ -19,7 +19,8 @@ from ebbtide.scheduling.ledger import Ledger, User
 from ebbtide.scheduling.request import REVIEW_S, TURN_S, Request
 from ebbtide.scheduling.search import SAMPLE, Search
 
-# Claims past this many looks at a node are made once the first have been met.
+# Claims past this many looks at a node are made once the first have been met. Requests that found
+# nothing to claim last time share as many again, in turns, so that they crowd out nobody.
 MAX_LOOKS_PER_PASS = 256
 # A node that is reserved for further ahead than this is reserved for one request only.
 LONG_GAP_S = 10.0
@@ -35,6 +36,8 @@ class Tenure(Struct):
     granted_at: dict[int, float] = field(default_factory=dict)
     preempted: set[int] = field(default_factory=set)  # Those that have been given notice.
     claimants: dict[RequestKey, list[Account]] = field(default_factory=dict)
+    # Those that found nothing: when they last looked, and at how many nodes.
+    futile: dict[RequestKey, tuple[float, int]] = field(default_factory=dict)
 
 
 class Claims:
@@ -53,7 +56,11 @@ class Claims:
         self._likeliest: dict[str, list[Account]] = {}
         self._reserved_by: dict[Account, Request] = {}
         self._now = now
-        self._budget = MAX_LOOKS_PER_PASS
+        self._budget = 0  # For the request in hand, out of these:
+        self._budgets = {False: MAX_LOOKS_PER_PASS, True: MAX_LOOKS_PER_PASS}
+        tenure.futile = {key: last for key, last in tenure.futile.items() if key in requests}
+        passes = sum(looks for _, looks in tenure.futile.values()) // MAX_LOOKS_PER_PASS
+        self._rest_s = passes and (passes + 1) * REVIEW_S
         self._after: dict[Account, Amounts] = {}  # What will be free once every claim is met.
         self._gaps: dict[Account, float] = {}
         self._taken: set[int] = set()
@@ -80,15 +87,23 @@ class Claims:
 
     def stake(self, request: Request) -> bool:
         """Claim room for as many of the request's missing leases as it has a right to."""
-        yielding = self._ledger.yielding
+        yielding, futile = self._ledger.yielding, self._tenure.futile
+        again = request.key in futile
+        self._budget = self._budgets[again]
         if self._budget <= 0 or len(yielding) <= (request.key in yielding):
+            return False
+        if again and self._now < futile[request.key][0] + self._rest_s:
             return False
         accounts = self._candidates(request)
         if accounts and request.gang is not None:
             self._stake_gang(request, request.gang, accounts)
         elif accounts:
             self._stake_leases(request, accounts)
-        return request.key in self.claimants
+        futile[request.key] = self._now, self._budgets[again] - self._budget
+        self._budgets[again] = self._budget
+        if found := request.key in self.claimants:
+            del futile[request.key]
+        return found
 
     def _candidates(self, request: Request) -> list[Account]:
         cluster, first = request.shape.cluster, self._tenure.claimants.get(request.key, [])

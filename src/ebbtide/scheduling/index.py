@@ -37,7 +37,7 @@ class _Ladder:
         at = bisect_left(self.amounts, amount)
         if at < len(self.amounts) and self.amounts[at] == amount:
             return at
-        if at and len(self.amounts) >= MAX_RUNGS:
+        if len(self.amounts) >= MAX_RUNGS:
             return at - 1
         if not self.amounts:
             self.free = {account: _largest(account, self.resource) for account in bits}
@@ -136,6 +136,7 @@ class Index:
     def _ladder(self, resource: str, amount: int) -> tuple[_Ladder, int]:
         if (ladder := self._ladders.get(resource)) is None:
             ladder = self._ladders[resource] = _Ladder(resource)
+            ladder.rung(1, self.accounts)  # So that every amount has a rung below it.
             for step in range(10) if resource in (CPU, GPU) else ():  # To tell the tightest.
                 ladder.rung(UNIT << step, self.accounts)
         return ladder, ladder.rung(amount, self.accounts)

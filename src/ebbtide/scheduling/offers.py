@@ -76,6 +76,8 @@ class Offers:
                 yield account
         for alike in ledger.kinds.values():
             newest = next(reversed(alike))
+            if shape.timeout > newest.time_left_s:
+                newest = max(alike, key=lambda account: account.time_left_s)
             if newest.cluster == cluster:
                 yield newest
             obtainable = (limits is None or newest.type in limits) and (

@@ -111,7 +111,7 @@ def choose(
         if not fitting:
             return None
         return fitting[0], cards_for(shape, rooms.get(fitting[0], fitting[0].free))
-    kin, apart, asked = (root, shape), keeps_apart(shape), {name for name, _ in shape.needs}
+    kin, apart = (root, shape), keeps_apart(shape)
 
     def loss(account: Account) -> tuple[float, int]:
         if not account.build.cards:
@@ -122,7 +122,7 @@ def choose(
     def score(account: Account) -> tuple[object, ...]:
         lead = not account.open, account.on_loan, account.node != shape.near
         if not apart:
-            return lead, len(account.build.specials - asked), account.rank, loss(account)[0]
+            return lead, unasked(account, shape), account.rank, loss(account)[0]
         if shape.kind == "actor" and not shape.amount(CPU):
             return lead, account.rank, account.actors
         return lead, account.held[kin]
@@ -146,7 +146,8 @@ def slack(account: Account, shape: Shape, room: Amounts | None = None) -> float:
 
 def unasked(account: Account, shape: Shape) -> int:
     """Special resources that this work would stand in front of without using them."""
-    return len(account.build.specials.difference(name for name, _ in shape.needs))
+    specials = account.build.specials
+    return len(specials.difference(dict(shape.needs))) if specials else 0
 
 
 def explain(accounts: Iterable[Account], shape: Shape, plural: str = "nodes") -> str:

@@ -106,7 +106,9 @@ class Search:
         found = [self._ledger.accounts.get(name or "") for name in names]
         for shape in (gangs.whole(gang.shapes), *set(gang.shapes)):
             for nodes, main in index.tiers(shape):
-                found += itertools.islice(index.tightest_first(nodes, main, None), most)
+                seeming = index.tightest_first(nodes, main, None)
+                fitting = (a for a in seeming if placement.refusal(a, shape) is None)
+                found += itertools.islice(fitting, most)
         return [account for account in dict.fromkeys(found) if account and account in places]
 
     def sample(self, shapes: Collection[Shape], first: Iterable[Account] = ()) -> list[Account]:

@@ -44,24 +44,25 @@ class GroupPool:
             self._refusals = {k: e for k, e in self._refusals.items() if k in self._wanted}
         if self._closed and self._wanted:
             raise RuntimeError("the pool has closed")
-        lacking, staged = Counter(self._wanted), 0
         states = {group: self._look_at(group) for group in list(self._idle)}
-        # Those that can be used at once are kept first, so it is a request that is withdrawn.
-        for group in sorted(self._idle, key=lambda group: states[group] == "staged"):
-            key = self._idle[group][0]
-            if lacking[key] > 0 and key not in self._refusals:
-                lacking[key] -= 1
-                staged += states[group] == "staged"
+        lacking = Counter({k: n for k, n in self._wanted.items() if k not in self._refusals})
+        self._keep([group for group in self._idle if states[group] != "staged"], lacking)
+        # Shapes take turns, so that many requests of one that must wait hold up no other.
+        queues = [[key] * min(count, self.max_staged) for key, count in lacking.items()]
+        turns = filter(None, itertools.chain(*itertools.zip_longest(*queues)))
+        to_stage = Counter(itertools.islice(turns, self.max_staged))
+        self._keep([group for group in self._idle if states[group] == "staged"], to_stage)
+        for key in to_stage.elements():
+            self._idle[self._client.group([dict(b) for b in key], self._strategy)] = key, False
+
+    def _keep(self, groups: list[Group], quota: Counter[Key]) -> None:
+        """Count as many of them against the quota as it has room for, and remove the rest."""
+        for group in groups:
+            if quota[key := self._idle[group][0]] > 0:
+                quota[key] -= 1
             else:
                 del self._idle[group]
                 group.remove()
-        # Shapes take turns, so that many requests of one that must wait hold up no other.
-        queues = [
-            [k] * min(n, self.max_staged) for k, n in lacking.items() if k not in self._refusals
-        ]
-        turns = filter(None, itertools.chain(*itertools.zip_longest(*queues)))
-        for key in itertools.islice(turns, max(0, self.max_staged - staged)):
-            self._idle[self._client.group([dict(b) for b in key], self._strategy)] = key, False
 
     def _look_at(self, group: Group) -> State:
         key, used = self._idle[group]

@@ -64,7 +64,7 @@ def of(listener: socket.socket) -> str:
 def reachable(address: str, via: str) -> str:
     """A listener on every interface of the machine at `via` is reached by that machine's host."""
     host, _, port = address.rpartition(":")
-    everywhere = host.strip("[]") in LOOPBACK_OF and port.isdecimal()
+    everywhere = host.strip("[]") in LOOPBACK_OF and port.isdecimal() and len(port) <= 5
     return join(split(via)[0], int(port)) if everywhere else address
 
 

@@ -53,10 +53,6 @@ class TestExecutor(part("executor").ExecutorTest, OnClient):
     @unittest.skip("it waits 6 s")
     def test_map_timeout(self): ...
 
-    @pytest.mark.xfail(reason="map keeps a reference to the result that it has just yielded")
-    def test_free_reference(self):
-        super().test_free_reference()
-
 
 class TestWait(part("test_wait").WaitTests, OnClient):
     pass

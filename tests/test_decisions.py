@@ -2,7 +2,9 @@
 
 from ebbtide.head.settings import HeadSettings
 from ebbtide.model import messages as m
+from ebbtide.model.machine import HEAD
 from ebbtide.model.nodes import NodeState
+from ebbtide.model.options import terms_of
 from ebbtide.node.pool import WORKER_IDLE_S
 from ebbtide.scheduling.request import TURN_S
 from ebbtide.simulation.provider import Conduct
@@ -315,3 +317,14 @@ def test_groups_that_no_launch_can_help_do_not_stop_growth_for_others():
     group = world.client().group([{"gpu": 1}])
     world.run(1)
     assert world.run(60, until=lambda: world.head.machine.groups.all[group.id].ready)
+
+
+def test_an_absurd_duration_in_a_demand_does_not_stop_the_head():
+    world, _, client = cluster(max_nodes=3)
+    client.submit(100)
+    world.run(20)
+    other, want = world.client(), m.Want(1, terms_of({"cpu": 0.5}).shape, 10, 0.0, 1e308)
+    world.run(1)
+    other.happen(other.machine.send, HEAD, m.Demand([want]))
+    world.run(1)
+    assert len(states(world)) == 3

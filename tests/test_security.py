@@ -270,7 +270,8 @@ def test_a_malformed_message_costs_only_its_sender(team):
         m.Join(NodeInfo(None, "a", total, {}, "", 0), 0, stray),
     ):
         assert replies(team.address, node, bad) == []
-    replies(team.address, node, m.Join(NodeInfo(None, "a", total, {}, "1..2:x", 0)), m.Bye())
+    for address in ("1..2:x", "0.0.0.0:" + "9" * 5000):
+        replies(team.address, node, m.Join(NodeInfo(None, "a", total, {}, address, 0)), m.Bye())
     assert (
         "cannot be used as this client"
         in replies(team.address, token, m.Hello("admin@1"))[0].reason

@@ -1,5 +1,6 @@
 """Values that are shared with `put`."""
 
+import gc
 import os
 
 import numpy as np
@@ -51,6 +52,8 @@ def test_it_is_read_in_place_and_freed_with_its_last_reference(client):
         )
         return path
 
+    gc.collect()
+    wait_for(lambda: not regions(os.getpid()))
     shared = client.put(np.ones(1_000_000))
     assert all("memfd:ebbtide" in path for path in client.map(backing, [shared] * 8))
     assert client.submit(lambda: len(shared)).result() == 1_000_000

@@ -5,12 +5,13 @@ import json
 import random
 import subprocess
 import sys
+import time
 
 import pytest
 
 from ebbtide.model.errors import ConfigError
 from ebbtide.simulation.replay import baselines, batch, traces
-from support import wait_for
+from support import Counter, wait_for
 
 CONFIG = """
 [[manager]]
@@ -103,6 +104,25 @@ def test_what_a_head_recorded_can_be_replayed(tmp_path, standing):
     [row] = traces.read_work(record)
     assert (row.cpu, row.memory, row.kind) == (2, 2**20, "task")
     assert simulate("scaling", "--config", saved(tmp_path, "c", CONFIG), record)["launches"] == 1
+
+
+def test_a_record_keeps_the_queue_and_what_spans_a_restart(tmp_path, standing):
+    head = standing.head(None, "--record", record := tmp_path / "demand.csv")
+    standing.node("--cpu", "1")
+    with standing.client() as client:
+        wait_for(lambda: client.nodes())
+        actor = client.options(memory=5).actor(Counter)
+        for future in [client.submit(time.sleep, 0.3) for _ in range(10)]:
+            future.result()
+        head.terminate()
+        head.wait()
+        standing.head(None, "--record", record)
+        assert actor.add(1).result() == 1
+        client.kill(actor)
+        wait_for(lambda: record.read_text().count("actor") == 2)
+    tasks = [row for row in traces.read_work(record) if row.kind == "task"]
+    assert len(tasks) > 1 and sum(row.duration for row in tasks) >= 2.9
+    assert tasks[1].arrival < tasks[0].arrival + tasks[0].duration, "it had been waiting"
 
 
 @pytest.mark.parametrize(

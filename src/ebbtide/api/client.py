@@ -62,7 +62,10 @@ class Client(concurrent.futures.Executor):
         virtual_cluster: str | None = None,
         upload: Iterable[Source] = (),
         max_payload: int | str = DEFAULT_MAX_PAYLOAD,
+        max_workers: None = None,
     ) -> None:
+        if max_workers is not None or isinstance(address, int):
+            raise TypeError("a client has no size; for N workers use LocalCluster(cpu=N).client()")
         limit = parse_size(max_payload, "max_payload")
         if limit < m.INLINE_BYTES:
             raise ValueError(

@@ -159,13 +159,14 @@ class Mapping:
                 if not mixed:
                     yield from results
                     continue
-                for result in results:
-                    if type(result) is not Raised:
-                        yield result
+                results.reverse()
+                while results:  # Each is the caller's alone once it has been yielded.
+                    if type(results[-1]) is not Raised:
+                        yield results.pop()
                     elif return_exceptions:
-                        yield result.error
+                        yield results.pop().error
                     else:
-                        raise result.error
+                        raise results.pop().error
         finally:
             if taken < self._submitted:
                 self.abandon()

@@ -103,7 +103,7 @@ class Desk:
         ):
             needed = "an admin" if isinstance(question, _FOR_ADMINS) else "a user"
             raise AuthError(
-                f"this needs {needed} token, and {principal.user!r} is {principal.role}"
+                f"this needs {needed} token, and the role of {principal.user!r} is {principal.role}"
             )
         match question:
             case m.CreateActor():

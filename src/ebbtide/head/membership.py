@@ -185,7 +185,7 @@ class Membership:
 
     def repeat_drain(self, member: Member, now: float) -> None:
         if member.state is NodeState.READY and member.heading != member.cluster:
-            self.move(member, member.heading, "it was launched for that cluster", now)
+            self.move(member, member.heading, f"it was launched for {title(member.heading)}", now)
         elif member.state is not NodeState.DRAINING:
             return
         elif member.purpose is Purpose.SERVE:

@@ -38,7 +38,7 @@ ARRIVAL_S = 0.25  # How long each may keep the next waiting.
 class HeadShell(Shell[HeadMachine]):
     def __init__(self, machine: HeadMachine, store: "Store | None", record: Path | None) -> None:
         super().__init__(machine)
-        self._recorder = record and Recorder(record, machine.scheduler)
+        self._recorder = record and Recorder(record, machine.scheduler, self.now())
         self._store = store
         self._due = False
         self._logged: Event | None = None
@@ -70,6 +70,11 @@ class HeadShell(Shell[HeadMachine]):
             fresh.append(event)
         for self._logged in reversed(fresh):
             log.info("%s is %s: %s", self._logged.node, self._logged.action, self._logged.reason)
+
+    async def close(self) -> None:
+        if self._recorder:
+            self._recorder.write(self.now(), last=True)
+        await super().close()
 
     def _commit(self, commit: Commit) -> None:
         assert self._store is not None

@@ -151,7 +151,7 @@ def describe_amount(name: str, amount: int) -> str:
 
 def describe(needs: Iterable[tuple[str, int]]) -> str:
     parts = [describe_amount(name, amount) for name, amount in needs if _is_public(name)]
-    return ", ".join(parts) or "a process slot"
+    return ", ".join(parts) or "a place, with no CPU"
 
 
 def add(amounts: Amounts, needs: Needs, times: int = 1) -> None:

@@ -31,9 +31,9 @@ class Scheduler(Queues):
         self.recalls: dict[str, set[int]] = {}
         self.wake_at = NEVER
         self.vacated: list[Lease] = []  # Resident leases that have ended, for their owners to see.
-        self.history: list[tuple[Lease, float, float, float]] | None = None  # Asked, got, ended.
+        # For a recorder: each lease with when it was asked for, or None as it ends, and the time.
+        self.history: list[tuple[Lease, float | None, float]] | None = None
         self._shares = Shares(self.ledger)
-        self._asked_at: dict[int, float] = {}
         self._emptying: dict[Account, None] = {}
         self._overdrawn: dict[Account, None] = {}
         self._outlasting: dict[str, set[int]] = {}
@@ -134,11 +134,9 @@ class Scheduler(Queues):
     def release(self, lease_id: int, now: float) -> None:
         self._due = True
         for lease in self.ledger.release(lease_id):
-            granted_at = self.tenure.granted_at.pop(lease.id, None)
-            if self.history is not None and granted_at is not None:
-                self.history.append(
-                    (lease, self._asked_at.pop(lease.id, granted_at), granted_at, now)
-                )
+            self.tenure.granted_at.pop(lease.id, None)
+            if self.history is not None:
+                self.history.append((lease, None, now))
             if lease.shape.kind != "task":
                 self.vacated.append(lease)
             elif request := self.requests.get(lease.request):
@@ -209,7 +207,7 @@ class Scheduler(Queues):
                 self.search.mix.note(shape)
             self.tenure.granted_at[lease.id] = now
             if self.history is not None:
-                self._asked_at[lease.id] = request.oldest_at
+                self.history.append((lease, request.oldest_at, now))
             if account.overdrafts:
                 self._overdrawn[account] = None
             leases.append(lease)

@@ -6,6 +6,7 @@ is asked only when work waits, and otherwise at most 4,000 times, which can only
 
 import heapq
 import itertools
+import math
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -46,7 +47,7 @@ class Scaling(Struct):
     moves: int
     launches: int
     unschedulable: int
-    timeline: list[tuple[float, int, float]]  # Seconds, nodes, and CPUs in use.
+    timeline: list[tuple[float, int, float, int]]  # Seconds, nodes, CPUs in use, and rows waiting.
 
 
 class Replay:
@@ -87,7 +88,9 @@ class Replay:
             if self.advance(holds, moment, must_plan=moment >= min(plan_at, planned_at + step_s)):
                 planned_at, plan_at = self.now, max(self.now + 1, self.scaler.wake_at)
                 used = self.scheduler.ledger.used.get("trace", {}).get(CPU, 0) / UNIT
-                timeline.append((self.now, len(self.fleet.members), used))
+                timeline.append(
+                    (self.now, len(self.fleet.members), used, len(self.scheduler.waiting))
+                )
             if not self.scheduler.waiting:
                 plan_at = planned_at + step_s
             elif not self._events and self.now > planned_at - 1 > span_s + 100 * self._boot_s:
@@ -185,7 +188,7 @@ class Replay:
         self._seconds[member.type] += self.now - self._paid_since.pop(member.id)
         self._membership.vanished(member, "it was stopped", self.now)
 
-    def _summary(self, trace: list[Work], timeline: list[tuple[float, int, float]]) -> Scaling:
+    def _summary(self, trace: list[Work], timeline: list[tuple[float, int, float, int]]) -> Scaling:
         for node, since in self._paid_since.items():
             self._seconds[self.fleet.members[node].type] += self.now - since
         waits = sorted(self._waits) or [0.0]
@@ -195,7 +198,7 @@ class Replay:
             lower_bound_node_hours=bound.node_seconds(self._types, demands) / _HOUR_S,
             cost=sum(kind.cost * self._seconds[kind.name] for kind in self._types) / _HOUR_S,
             mean_wait_s=statistics.fmean(waits),
-            p99_wait_s=waits[int(0.99 * (len(waits) - 1))],
+            p99_wait_s=waits[math.ceil(0.99 * len(waits)) - 1],
             max_wait_s=waits[-1],
             reruns=self._reruns,
             moves=self._moves,

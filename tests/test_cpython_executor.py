@@ -1,12 +1,15 @@
 """The interpreter's own tests of what any executor does, run against `Client`."""
 
 import importlib
+import os
 import unittest
 
 import pytest
 
 import ebbtide
 
+if "cpython" in os.environ.get("EBBTIDE_REQUIRE", "").split(","):
+    importlib.import_module("test.test_concurrent_futures")
 suite = pytest.importorskip(
     "test.test_concurrent_futures",
     reason="this Python was installed without test.test_concurrent_futures",

@@ -98,6 +98,8 @@ def test_a_drain_and_a_revocation_outlive_the_head(standing, gate):
         kill(head)
         standing.head()
         assert client.nodes()[0].state == "draining"
+        # A node that ends its drain while it is out of touch takes its figures with it.
+        wait_for(lambda: "has been draining" in client.why(client.nodes()[0]))
         gate.open()
         assert (future.result(), drained.result().finished, node.wait()) == (1, 1, 0)
     with pytest.raises(ebbtide.AuthError):

@@ -58,7 +58,7 @@ class Offers:
                 return f"nothing can fit {shape}{within}: {reason}"
         sizes: Counter[str] = Counter()
         for sample, count in self._stock(cluster):
-            sizes[resources.describe(sample.total.items())] += count
+            sizes[resources.describe(sorted(sample.total.items()))] += count
         most = ", ".join(f"{count} x [{size}]" for size, count in (+sizes).items()) or "no node"
         return f"nothing can fit {request.whole}{within}: the most that the limits allow is {most}"
 

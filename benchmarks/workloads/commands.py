@@ -30,6 +30,7 @@ COMMANDS = {
     "token list": "reader",
 }
 SIZES = 2, 2000
+NODES_PER_PROCESS = 500  # Several processes join sooner than one.
 WAITING = 20
 
 
@@ -47,9 +48,10 @@ def listings(nodes, quick):
     warnings.simplefilter("ignore")
     with Deployment() as deployment:
         deployment.head(stderr=subprocess.DEVNULL)
-        light = deployment.light_nodes(nodes, 8)
-        print(file=light.stdin, flush=True)
-        trial.check(int(light.stdout.readline().split()[2]), nodes)
+        batch = min(nodes, NODES_PER_PROCESS)
+        for light in [deployment.light_nodes(batch, 8) for _ in range(nodes // batch)]:
+            print(file=light.stdin, flush=True)
+            trial.check(int(light.stdout.readline().split()[2]), batch)
         env = os.environ | {
             "EBBTIDE_ADDRESS": deployment.addresses[0],
             "EBBTIDE_TOKEN": deployment.token(),

@@ -1,12 +1,18 @@
 """The dashboard's process. It is a client of the head, so a slow page holds up no decision."""
 
 import importlib.util
+import os
+import socket
 import subprocess
 import sys
 
 from ebbtide.model.errors import ConfigError
 from ebbtide.model.launch import python_command
-from ebbtide.wire import addresses
+from ebbtide.wire import addresses, tokens
+
+DEFAULT_PORT = 7712
+
+_running: set["Dashboard"] = set()
 
 
 class Dashboard:
@@ -15,17 +21,51 @@ class Dashboard:
     def __init__(self, head: str, listen: str) -> None:
         if importlib.util.find_spec("aiohttp") is None:
             raise ConfigError("the dashboard needs aiohttp: install ebbtide's dashboard extra")
-        with addresses.listen(listen) as listener:
+        with _listen(listen) as listener:
             self.url = f"http://{addresses.of(listener)}/"
             self._process = subprocess.Popen(
                 python_command("ebbtide.dashboard.main", (listener.fileno(), head), sys.executable),
-                stdin=subprocess.PIPE,
+                env={k: v for k, v in os.environ.items() if k != tokens.TOKEN_VARIABLE},
+                stdin=subprocess.PIPE,  # Its lifeline: the kernel closes it if we are killed.
                 bufsize=0,
                 pass_fds=[listener.fileno()],
                 start_new_session=True,
             )
+        _running.add(self)
 
     def close(self) -> None:
-        self._process.kill()
-        with self._process:
-            self._process.wait()
+        if self in _running:
+            _running.discard(self)
+            with self._process:
+                self._process.kill()
+
+
+def _listen(address: str) -> socket.socket:
+    host, port = addresses.split(address, default_port=DEFAULT_PORT)
+    try:
+        private = host == "localhost" or addresses.is_loopback(host)
+    except ValueError:  # Any other name could come to mean any address.
+        private = False
+    if not private:
+        raise ConfigError(
+            f"the dashboard listens on loopback only, not on {host}, since tokens would cross the "
+            f"network in plain HTTP; reach it through an SSH tunnel (ssh -L {port}:127.0.0.1:{port}"
+            " HOST), or put a TLS proxy in front of it"
+        )
+    try:
+        return addresses.listen(addresses.join(host, port))
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else error
+        raise ConfigError(f"the dashboard cannot listen on {address}: {reason}") from None
+
+
+def _after_fork() -> None:
+    """A child's copy of a lifeline would keep the dashboard alive after its owner had died."""
+    while _running:
+        process = _running.pop()._process
+        assert process.stdin is not None
+        process.stdin.close()
+        process.returncode = 0  # Not this process's child, so there is nothing to wait for.
+
+
+os.register_at_fork(after_in_child=_after_fork)

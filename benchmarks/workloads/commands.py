@@ -3,13 +3,15 @@
 Each cluster has a virtual cluster, two tokens, and 20 each of actors, groups, jobs and shapes of
 task that wait because nothing fits them. Its nodes are the stand-ins of benchmarks/light_nodes.py:
 2 of them, or 2,000. A figure is the median of three runs. Python's bytecode is cached, as it is
-after an install.
+after an install. The large cluster's store is in memory, or the joins, each of which waits for the
+disk, would take most of the run.
 """
 
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
 
@@ -29,8 +31,7 @@ COMMANDS = {
     "cluster list": "team",
     "token list": "reader",
 }
-SIZES = 2, 2000
-NODES_PER_PROCESS = 500  # Several processes join sooner than one.
+SIZES = {2: None, 2000: "/dev/shm"}  # With where the head keeps its state.
 WAITING = 20
 
 
@@ -46,12 +47,12 @@ def fill(client):
 
 def listings(nodes, quick):
     warnings.simplefilter("ignore")
+    tempfile.tempdir = SIZES[nodes]
     with Deployment() as deployment:
         deployment.head(stderr=subprocess.DEVNULL)
-        batch = min(nodes, NODES_PER_PROCESS)
-        for light in [deployment.light_nodes(batch, 8) for _ in range(nodes // batch)]:
-            print(file=light.stdin, flush=True)
-            trial.check(int(light.stdout.readline().split()[2]), batch)
+        light = deployment.light_nodes(nodes, 8)
+        print(file=light.stdin, flush=True)
+        trial.check(int(light.stdout.readline().split()[2]), nodes)
         env = os.environ | {
             "EBBTIDE_ADDRESS": deployment.addresses[0],
             "EBBTIDE_TOKEN": deployment.token(),

@@ -17,8 +17,9 @@ from playwright.sync_api import expect, sync_playwright
 from support import PATIENCE_S, Counter, alive, start_script, wait_for
 
 from ebbtide.api.dashboard import Dashboard
-from ebbtide.dashboard import visitors
-from ebbtide.model.errors import AuthError, ConfigError
+from ebbtide.dashboard import routes, visitors
+from ebbtide.model import messages as m
+from ebbtide.model.errors import AuthError, ClusterUnavailable, ConfigError
 
 OFFLINE = (
     "--disable-gpu --disable-quic --no-first-run --disable-background-networking "
@@ -247,3 +248,26 @@ def test_the_page_says_when_it_is_stale_and_recovers(standing, page):
     wait_for(lambda: not alive(server.pid))
     serve(standing, urlsplit(url).netloc)
     expect(page.locator("#connection")).to_have_text("Live")
+
+
+def test_a_silent_head_is_reported_and_then_found_again(standing, monkeypatch):
+    head = standing.head()
+
+    async def ask(known):
+        async with known.session(standing.token) as session:
+            return await routes._answer(session.ask(list, m.GetNodes))
+
+    async def visit():
+        known = visitors.Visitors(standing.address)
+        await ask(known)
+        head.send_signal(signal.SIGSTOP)
+        with monkeypatch.context() as patch, pytest.raises(ClusterUnavailable, match="answered"):
+            patch.setattr(visitors, "ANSWER_S", 0.1)
+            await ask(known)
+        head.send_signal(signal.SIGCONT)
+        assert await ask(known) == []
+        async with known.session(standing.token) as session:
+            session.shutdown(wait=True)
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(asyncio.run, visit()).result()

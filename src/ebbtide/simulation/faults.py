@@ -118,6 +118,7 @@ class Storm:
             self.consolidate: 3,
             self.disturb_manager: 2,
             self.add_client: 1,
+            self.look: 1,
             lambda: self.world.start_node(node_type("manual", 1)): 1,
             lambda: self.with_node(SimNode.terminate, hurts=False): 1,
             lambda: self.client().pause(self.random.uniform(0, 4)): 1,
@@ -289,6 +290,14 @@ class Storm:
         client = self.client()
         if waiting := [item for item in client.items if item.outcome is None]:
             client.cancel(self.random.choice(waiting))
+
+    def look(self) -> None:
+        """Whatever state things are in, the head can describe them, and its figures add up."""
+        self.client().ask(m.GetOverview, 100, True)
+        if self.world.head.alive:
+            meter = self.world.head.machine.meter
+            assert all(meter.latest.used[name] <= n for name, n in meter.latest.total.items())
+            assert 0 <= meter.spending.idle_node_seconds <= meter.spending.node_seconds + 1e-6
 
     def resize(self) -> None:
         maximum = self.random.randint(0, 3)

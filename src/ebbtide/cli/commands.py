@@ -1,7 +1,10 @@
 """All the commands. Each imports what it needs when it runs, so that all start quickly."""
 
+from typing import Annotated
+
 import typer
 
+import ebbtide
 from ebbtide.cli import access, clusters, daemons, jobs, simulate, watching
 from ebbtide.cli.options import examples
 
@@ -12,6 +15,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(ebbtide.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 app.add_typer(daemons.app)
 app.add_typer(watching.app)
 app.add_typer(clusters.app, name="cluster")

@@ -16,7 +16,13 @@ _NAME_CHARACTERS = 60
 def figures(found: Mapping[str, float | list[float]]) -> None:
     for name, value in found.items():
         numbers = value if isinstance(value, list) else [value]
-        print(f"{name:24}", *(f"{n:,.2f}" if isinstance(n, float) else f"{n:,}" for n in numbers))
+        print(f"{name:24}", *map(_figure, numbers))
+
+
+def _figure(number: float) -> str:
+    if isinstance(number, int):
+        return f"{number:,}"
+    return f"{number:,.2f}" if number >= 1 else f"{number:.3g}"
 
 
 def drain(report: DrainReport) -> str:

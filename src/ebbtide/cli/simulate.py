@@ -87,8 +87,10 @@ def scaling(
     replay = scaling.Replay(types, policy_named(settings.policy), boot, policy == "best-fit")
     result = replay.run(rows)
     _show(result, "timeline", json)
-    hours = [(seconds / 3600, *rest) for seconds, *rest in result.timeline]
-    _draw(figure, plot, hours, "Hours", ["Nodes", "CPUs in use"])
+    span_s = result.timeline[-1][0]
+    unit, size = ("Hours", 3600) if span_s > 3 * 3600 else ("Seconds", 1)
+    points = [(seconds / size, *rest) for seconds, *rest in result.timeline]
+    _draw(figure, plot, points, unit, ["Nodes", "CPUs in use", "Waiting"])
 
 
 def _show(result: Any, series: str, json: bool) -> None:
@@ -125,7 +127,7 @@ def _draw(
         xs, *columns = zip(*points, strict=True)
         panels = figure.subplots(len(series), sharex=True, squeeze=False)[:, 0]
         for panel, name, ys in zip(panels, series, columns, strict=True):
-            panel.plot(xs, ys, style)
+            panel.plot(xs, ys, style, drawstyle="steps-post")
             panel.set(ylabel=name, ylim=(0, None))
         panels[-1].set_xlabel(across)
         figure.savefig(path)

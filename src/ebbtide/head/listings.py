@@ -23,6 +23,7 @@ from ebbtide.scaling.fleet import Fleet, Member, Pool
 from ebbtide.scheduling.request import Request
 
 T = TypeVar("T")
+_JOB_ORDER = {status.JobState.WAITING: 0, status.JobState.RUNNING: 1, status.JobState.STOPPING: 1}
 _URGENCY = {NodeState.DRAINING: 0, NodeState.STOPPING: 1, NodeState.BOOTING: 2}
 
 
@@ -86,7 +87,7 @@ class Listings:
         requests, actors = self._requests(within), self._own_actors(within)
         groups, jobs = self._own_groups(within), self.jobs(within, self._jobs.all)
         jobs.reverse()
-        jobs.sort(key=lambda name: name not in self._jobs.unfinished)
+        jobs.sort(key=lambda name: _JOB_ORDER.get(self._jobs.all[name].state, 2))
         counts = len(members), len(requests), len(actors), len(groups), len(jobs)
         return Overview(
             now=sample,
@@ -103,8 +104,13 @@ class Listings:
                 self._waiting(request, now)
                 for request in heapq.nsmallest(rows, requests, key=lambda r: r.oldest_at)
             ],
-            actors=[self._actor(actor, now) for actor in actors[:rows]],
-            groups=[self._group(group, now) for group in groups[:rows]],
+            actors=[
+                self._actor(actor, now) for actor in heapq.nsmallest(rows, actors, key=_settled)
+            ],
+            groups=[
+                self._group(group, now)
+                for group in heapq.nsmallest(rows, groups, key=lambda g: g.ready)
+            ],
             jobs=[self._jobs.describe(name, now) for name in jobs[:rows]],
             events=self._events(within)[::-1][:rows],
             counts=dict(zip(("nodes", "waiting", "actors", "groups", "jobs"), counts, strict=True)),
@@ -175,6 +181,10 @@ class Listings:
             virtual_cluster=member.cluster or None,
             lent_by=member.lender if member.heading == member.cluster else None,
         )
+
+
+def _settled(actor: Actor) -> bool:
+    return actor.home is not None and actor.request is None
 
 
 def _seen(within: str, items: Iterable[T], cluster_of: Callable[[T], str]) -> list[T]:

@@ -38,6 +38,11 @@ class Reports:
             return "; ".join(filter(None, [reason, finding, self._scaler.explain(request, now)]))
         return reason
 
+    def _wait(self, request: Request, now: float) -> str:
+        """The same, to follow "is"."""
+        reason = self.why_waiting(request, now)
+        return reason if reason.startswith("waiting") else f"waiting: {reason}"
+
     def blockers(self, request: Request) -> str | None:
         names = []
         for lease in deadlock.blockers(self._scheduler, request):
@@ -63,7 +68,7 @@ class Reports:
     def of_actor(self, actor: Actor, now: float) -> str:
         if actor.fence is not None:
             return f"waiting to restart until it is certain that {actor.fence} has stopped"
-        waiting = actor.request and self.why_waiting(actor.request, now)
+        waiting = actor.request and self._wait(actor.request, now)
         if actor.home is None:
             return waiting or (f"starting on {actor.next.node}" if actor.next else "starting")
         text = f"running on {actor.home.node}"
@@ -79,7 +84,7 @@ class Reports:
 
     def of_group(self, group: Group, now: float) -> str:
         if group.request is not None:
-            return self.why_waiting(group.request, now)
+            return self._wait(group.request, now)
         if group.ready:
             return "ready"
         return "being confirmed by its nodes" if group.pending else "shrinking as its calls finish"

@@ -113,7 +113,7 @@ class Residents(ABC, Generic[R]):
         return self.all[name]
 
     def epitaph(self, name: str) -> m.Ended:
-        return self._epitaphs.get(name) or m.Ended(name, f"{name} has ended")
+        return self._epitaphs.get(name) or m.Ended(name, f"{name} has ended, or never existed")
 
     def watch(self, name: str, watcher: str) -> None:
         if self.belongs_to_another(name, self.owners[watcher].principal):

@@ -56,9 +56,9 @@ class Overview(Struct, frozen=True):
     virtual_clusters: list[VirtualCluster]
     nodes: list[Stay]  # Those on their way out, then in, then held by actors or groups, then idle.
     waiting: list[Waiting]  # Longest first.
-    actors: list[Actor]
+    actors: list[Actor]  # Those that wait come first, here and in the next two.
     groups: list[Group]
-    jobs: list[Job]  # Those that have not ended, then the latest that have.
+    jobs: list[Job]  # With the latest that have ended.
     events: list[Event]  # Latest first.
     counts: dict[str, int]
     clients: int

@@ -22,6 +22,7 @@ M = TypeVar("M", bound=Machine)
 # Connections that have not proved a token. Past this, the oldest makes way for the newest.
 MAX_UNPROVEN = 4096
 _ACCEPT_RETRY_S = 0.1
+_ACCEPTS_PER_TURN = 32  # Nodes that join in one turn share a commit.
 _TIMER_RESOLUTION_S = 0.001
 
 
@@ -120,7 +121,7 @@ class Shell(Generic[M]):
         listener.setblocking(False)
         unproven: dict[asyncio.Task[None], None] = {}
         with listener:
-            while True:
+            for accepted in itertools.count():
                 try:
                     sock, _ = await sockets.attempt(listener, listener.accept)
                 except OSError as error:  # Out of file descriptors, most likely.
@@ -129,10 +130,12 @@ class Shell(Generic[M]):
                     continue
                 if len(unproven) >= MAX_UNPROVEN:
                     next(iter(unproven)).cancel()
+                    await asyncio.sleep(0)
                 task = self.spawn(self._admit(sock, context))
                 unproven[task] = None
                 task.add_done_callback(unproven.pop)
-                await asyncio.sleep(0)  # So that a flood of connections holds up nothing else.
+                if not accepted % _ACCEPTS_PER_TURN:  # So that a flood holds up nothing else.
+                    await asyncio.sleep(0)
 
     async def _admit(self, sock: socket.socket, context: ssl.SSLContext | None) -> None:
         if visitor := await handshake.accept(

@@ -168,7 +168,7 @@ def test_the_reference_has_every_command_and_option(name):
     options = {o for p in command.params for o in (*p.opts, *p.secondary_opts) if o[0] == "-"}
     if name == "ebbtide" or not command.params:
         assert f"`{name} " in page
-        text = sections["Completion"]
+        text = sections["Commands"] + sections["Completion"]
     else:
         text = sections[name]
         options -= {"--address", "--state-dir"}

@@ -151,7 +151,7 @@ def test_s12_groups_end_with_their_owner_unless_detached(start, tmp_path):
     """
     script = start_script(tmp_path, source, cluster.address, cluster.token)
     assert script.stdout.readline() == "True None\n"
-    assert len(client.status().waiting) == 4
+    assert sum(line.count for line in client.status().waiting) == 4
     script.kill()
     script.communicate()
     wait_for(lambda: client.nodes()[0].free["cpu"] == 4)

@@ -3,15 +3,13 @@
 Each cluster has a virtual cluster, two tokens, and 20 each of actors, groups, jobs and shapes of
 task that wait because nothing fits them. Its nodes are the stand-ins of benchmarks/light_nodes.py:
 2 of them, or 2,000. A figure is the median of three runs. Python's bytecode is cached, as it is
-after an install. The large cluster's store is in memory, or the joins, each of which waits for the
-disk, would take most of the run.
+after an install.
 """
 
 import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 import warnings
 
@@ -31,7 +29,7 @@ COMMANDS = {
     "cluster list": "team",
     "token list": "reader",
 }
-SIZES = {2: None, 2000: "/dev/shm"}  # With where the head keeps its state.
+SIZES = (2, 2000)
 WAITING = 20
 
 
@@ -47,7 +45,6 @@ def fill(client):
 
 def listings(nodes, quick):
     warnings.simplefilter("ignore")
-    tempfile.tempdir = SIZES[nodes]
     with Deployment() as deployment:
         deployment.head(stderr=subprocess.DEVNULL)
         light = deployment.light_nodes(nodes, 8)

@@ -7,7 +7,6 @@ without it, in turns, and the time for the page's data is that of the whole HTTP
 import http.client
 import json
 import statistics
-import tempfile
 import time
 from urllib.parse import urlsplit
 
@@ -26,7 +25,6 @@ def dashboard(adapter, quick):
     from ebbtide.api.dashboard import Dashboard
 
     nodes = 2000 if quick else 10_000
-    tempfile.tempdir = "/dev/shm"  # For the store, or each join would wait for the disk.
     with large_cluster(nodes, 8) as (deployment, head, _, _):
         server = Dashboard(deployment.addresses[0], "127.0.0.1:0")
         deployment.callback(server.close)

@@ -16,7 +16,7 @@ from ebbtide.model.credentials import Principal
 from ebbtide.model.errors import NotFound, Refused
 from ebbtide.model.machine import NEVER
 from ebbtide.model.options import Traits
-from ebbtide.model.shape import Shape
+from ebbtide.model.shape import Shape, is_job
 from ebbtide.scheduling.account import Account, Lease
 from ebbtide.scheduling.scheduler import Scheduler
 
@@ -53,6 +53,8 @@ class Actor(Resident, kw_only=True):
 
     @property
     def title(self) -> str:
+        if is_job(self.id):
+            return self.id
         return f"actor {self.info.title}" + (f" {self.traits.name!r}" if self.traits.name else "")
 
 

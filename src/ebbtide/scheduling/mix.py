@@ -42,7 +42,8 @@ class Mix:
         common = self._seen.most_common(MAX_KINDS)
         parts = {labels: self._part_with(labels) for labels in {key[1] for key, _ in common}}
         # Work that is tied to few nodes has nowhere else to go, so those matter more to it.
-        weights = {key: count / (parts[key[1]] or 1.0) for key, count in common}
+        # Small kinds count for more, since they are the ones that can use what others leave.
+        weights = {key: count / key[0] ** 0.5 / (parts[key[1]] or 1.0) for key, count in common}
         total = sum(weights.values())
         self._kinds, self._by_build, self._worths, self._losses = {}, {}, {}, {}
         for (gpu, labels, cpu, memory), weight in weights.items():

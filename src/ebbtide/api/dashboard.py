@@ -19,9 +19,7 @@ class Dashboard:
     """It holds no token: each visitor brings one. It ends with the process that started it."""
 
     def __init__(self, head: str, listen: str) -> None:
-        if importlib.util.find_spec("aiohttp") is None:
-            raise ConfigError("the dashboard needs aiohttp: install ebbtide's dashboard extra")
-        with _listen(listen) as listener:
+        with _listen(checked(listen)) as listener:
             self.url = f"http://{addresses.of(listener)}/"
             self._process = subprocess.Popen(
                 python_command("ebbtide.dashboard.main", (listener.fileno(), head), sys.executable),
@@ -40,7 +38,10 @@ class Dashboard:
                 self._process.kill()
 
 
-def _listen(address: str) -> socket.socket:
+def checked(address: str) -> str:
+    """The address with its port, if a dashboard can be served there."""
+    if importlib.util.find_spec("aiohttp") is None:
+        raise ConfigError("the dashboard needs aiohttp: install ebbtide's dashboard extra")
     host, port = addresses.split(address, default_port=DEFAULT_PORT)
     try:
         private = host == "localhost" or addresses.is_loopback(host)
@@ -52,8 +53,12 @@ def _listen(address: str) -> socket.socket:
             f"network in plain HTTP; reach it through an SSH tunnel (ssh -L {port}:127.0.0.1:{port}"
             " HOST), or put a TLS proxy in front of it"
         )
+    return addresses.join(host, port)
+
+
+def _listen(address: str) -> socket.socket:
     try:
-        return addresses.listen(addresses.join(host, port))
+        return addresses.listen(address)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno else error
         raise ConfigError(f"the dashboard cannot listen on {address}: {reason}") from None

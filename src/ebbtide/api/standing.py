@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from ebbtide.api import identity, service
 from ebbtide.api.config import HeadConfig
-from ebbtide.api.dashboard import Dashboard
+from ebbtide.api.dashboard import Dashboard, checked
 from ebbtide.head import records, store
 from ebbtide.model.errors import ConfigError, StoreError
 from ebbtide.model.machine import Exit
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 STORE_VARIABLE = "EBBTIDE_STORE"
-DASHBOARD_PORT = 7712
 METRICS_PORT = 7713
 # The local provider's nodes, and so their tasks, inherit what is left of the environment.
 _SECRET_VARIABLES = (STORE_VARIABLE, "PGPASSWORD", tokens.TOKEN_VARIABLE)
@@ -43,11 +42,13 @@ class HeadOptions(Struct, kw_only=True):
     metrics: str | None = None  # and these.
 
     def __post_init__(self) -> None:
-        """A bad address is refused now, and not when a standby comes to lead."""
+        """A bad option is refused now, and not when a standby comes to lead."""
         addresses.split(self.listen)
         addresses.split(self.advertise or self.listen)
         if self.dashboard is not None:
-            self.dashboard = addresses.join(*addresses.split(self.dashboard, DASHBOARD_PORT))
+            self.dashboard = checked(self.dashboard)
+        if self.record is not None:
+            self.record.open("a").close()
         if self.metrics is not None:
             self.metrics = addresses.join(*addresses.split(self.metrics, METRICS_PORT))
 

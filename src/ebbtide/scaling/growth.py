@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable
 
 from ebbtide.model.shape import Shape
 from ebbtide.model.virtual import DEFAULT
+from ebbtide.scaling.choice import at_most, best_first
 from ebbtide.scaling.fleet import Member, Purpose
-from ebbtide.scaling.outlook import SETTLE_S, Cohort, Outlook, copy_of, filled, fits_type, offers
+from ebbtide.scaling.gang_growth import grow_for_gang
+from ebbtide.scaling.outlook import SETTLE_S, Cohort, Outlook, filled, fits_type, offers
 from ebbtide.scaling.supply import Option, Source, Supply
-from ebbtide.scheduling import gangs, placement
-from ebbtide.scheduling.account import Account
+from ebbtide.scheduling import placement
 from ebbtide.scheduling.request import Request
-from ebbtide.scheduling.search import SAMPLE
 
 # No service gives a longer notice, so calls that are still running by then need no other node.
 LONGEST_NOTICE_S = 300.0
@@ -86,7 +86,7 @@ def _serve_waiting(outlook: Outlook, resumable: list[Member]) -> None:
         while queue and queue[0].shape.priority >= least_priority:
             request = queue.popleft()
             if request.gang not in beyond_help and next(searches) < MAX_GANGS_PER_PLAN:
-                helped = _grow_for_gang(outlook, request, able[request.gang])
+                helped = grow_for_gang(outlook, request, able[request.gang])
                 beyond_help.update(() if helped else [request.gang])
 
     # By priority, and then the largest first, which packs best.
@@ -99,11 +99,7 @@ def _serve_waiting(outlook: Outlook, resumable: list[Member]) -> None:
 
 
 def _smallness(shape: Shape, able: list[Supply]) -> tuple[int, int]:
-    return len(able), _at_most(able[0], shape)
-
-
-def _at_most(supply: Supply, shape: Shape) -> int:
-    return min(supply.type.total.get(name, 0) // amount for name, amount in shape.needs)
+    return len(able), at_most(able[0], shape)
 
 
 def _resume_for(outlook: Outlook, request: Request, resumable: list[Member]) -> bool:
@@ -129,7 +125,7 @@ def _replace(outlook: Outlook, member: Member) -> None:
 
 def _supply(outlook: Outlook, shape: Shape, count: int, able: list[Supply], reason: str) -> None:
     def send_for(chosen: Iterable[Supply], count: int) -> int:
-        for supply in _best_first(outlook, list(chosen), shape, count) if count else ():
+        for supply in best_first(outlook, list(chosen), shape, count) if count else ():
             for option in supply.options:
                 allowed = supply.allowance(option) if count else 0
                 if allowed and (found := filled(outlook.imagine(supply, option), shape, count)):
@@ -145,62 +141,6 @@ def _supply(outlook: Outlook, shape: Shape, count: int, able: list[Supply], reas
     count = send_for((supply for supply in able if supply not in slow), count)
     count = outlook.fill([c for c in outlook.cohorts if c.overdue], shape, count)
     send_for((supply for supply in able if supply in slow), count)
-
-
-def _best_first(outlook: Outlook, able: list[Supply], shape: Shape, count: int) -> list[Supply]:
-    """By rank and then by cost, but work starts no special node while a plainer one is as cheap."""
-    if len(able) < 2:
-        return able
-    unasked = {supply: placement.unasked(supply.account(None), shape) for supply in able}
-
-    def key(supply: Supply) -> tuple[object, ...]:
-        kind = supply.type
-        wasteful = any(unasked[s] < unasked[supply] and s.type.cost <= kind.cost for s in able)
-        paid_for = any(option.source is Source.FREE for option in supply.options)
-        cost = 0.0 if paid_for else kind.cost / max(1, min(count, _at_most(supply, shape)))
-        return wasteful, outlook.fleet.policy.rank(kind), cost, not paid_for, unasked[supply]
-
-    return sorted(able, key=key)
-
-
-def _grow_for_gang(outlook: Outlook, request: Request, able: list[Supply]) -> bool:
-    """Send for what the group lacks beyond the room that there is, but never a part of that."""
-    assert request.gang is not None
-    gang, names = request.gang, (f"imagined {n}" for n in itertools.count())
-    present, size = outlook.scheduler.search.around(gang), len(gang.shapes)
-    slow = {cohort.supply for cohort in outlook.cohorts if cohort.overdue}
-
-    def singles(cohorts: Iterable[Cohort]) -> dict[Account, Cohort]:
-        useful = (
-            c for c in cohorts if any(not placement.refusal(c.account, s) for s in set(gang.shapes))
-        )
-        each = ((c, n) for c in itertools.islice(useful, SAMPLE + size) for n in c.nodes[:size])
-        return {copy_of(cohort.account, node or next(names)): cohort for cohort, node in each}
-
-    coming = singles(cohort for cohort in outlook.cohorts if not cohort.overdue)
-    imagined: dict[Account, tuple[Supply, Option]] = {}
-    # Each type joins the search only if those before it are not enough.
-    for supply in sorted(_best_first(outlook, able, request.shape, 1), key=slow.__contains__):
-        coming |= singles(c for c in outlook.cohorts if c.overdue and c.supply is supply)
-        each = (option for option in supply.options for _ in range(min(size, option.count)))
-        lent = sum(option.count for option in supply.options if option.source is Source.LENT)
-        for option in itertools.islice(each, int(min(size, supply.room + lent))):
-            imagined[copy_of(outlook.imagine(supply, option), next(names))] = supply, option
-        if chosen := gangs.plan([*present, *coming, *imagined], gang, outlook.rooms, imagined):
-            break
-    else:
-        return False
-    for shape, (account, _) in zip(gang.shapes, chosen, strict=True):
-        if account in present:
-            placement.take(outlook.rooms.setdefault(account, dict(account.free)), shape)
-        else:
-            placement.take(account.free, shape)
-    for account in dict.fromkeys(account for account, _ in chosen):
-        if account in imagined and (found := imagined[account])[0].allowance(found[1]):
-            coming[account] = outlook.take(*found, 1, f"a group is waiting for {request}")
-        if account in coming:
-            outlook.split(coming[account], 1, account)
-    return True
 
 
 def _useful_leases(outlook: Outlook, request: Request, boot_s: float) -> int:

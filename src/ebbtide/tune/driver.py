@@ -244,7 +244,8 @@ class _Driver:
             self._begin(result, active.target or active.bundles, next_group)
         self._pool.reconcile(self._wanted())
         if next_group is not None and not goes_on:
-            self._pool.release(next_group)
+            idle_runner = self._runners.get(next_group)  # The next trial there will count on it.
+            self._pool.release(next_group, keep=[idle_runner] if idle_runner else [])
         as_begun = active.group.bundles[0] == active.least
         self._pool.release(active.group, reuse and as_begun, keep=[active.runner])
         self._reallocate()

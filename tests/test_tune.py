@@ -1,6 +1,7 @@
 """The pool of groups, and trials, with real processes."""
 
 import os
+import random
 import signal
 import time
 from collections import Counter
@@ -252,3 +253,17 @@ def test_a_shape_that_is_wanted_later_gets_its_turn_at_staging(start):
         pool.reconcile([blocked] * 10 + [free])
         assert len(pool.groups()) == 4
         wait_for(lambda: pool.acquire(free))
+
+
+def test_a_trial_that_ends_while_waiting_to_move_spoils_no_group_for_the_next(start):
+    def train(trial):
+        for number in range(trial.checkpoint or 0, 4):
+            trial.report(number, number + 1)
+
+    def allocate(*_):
+        return draw.choice([None, *([{"cpu": n}] * k for n in (0.5, 1, 2) for k in (1, 2))])
+
+    draw, (_, client) = random.Random(0), start(2, cpu=2)
+    results = tune.run(client, train, range(1000), grow=allocate)
+    assert {(result.error, tuple(result.reports)) for result in results} == {(None, (0, 1, 2, 3))}
+    assert client.status().groups == []

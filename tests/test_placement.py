@@ -100,7 +100,9 @@ def test_a_group_finds_the_one_node_with_room_among_many_that_nearly_have_it():
         scheduler.set_demand("earlier", [], 0.0)
         scheduler.release(lease.id, 0.0)
     for number in range(40):
-        scheduler.ask_once(f"client/{number}", terms_of({"cpu": 1, "memory": "12GiB"}, "actor").shape, 0.0)
+        scheduler.ask_once(
+            f"client/{number}", terms_of({"cpu": 1, "memory": "12GiB"}, "actor").shape, 0.0
+        )
     assert len(scheduler.place(0.0)) == 40
     bundles = tuple(bundles_of([{"cpu": 1, "memory": "8GiB"}], {}))
     request = scheduler.ask_once("client/group", bundles[0], 0.0)

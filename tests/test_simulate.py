@@ -8,10 +8,10 @@ import sys
 import time
 
 import pytest
+from support import Counter, wait_for
 
 from ebbtide.model.errors import ConfigError
 from ebbtide.simulation.replay import baselines, batch, traces
-from support import Counter, wait_for
 
 CONFIG = """
 [[manager]]
@@ -26,7 +26,10 @@ WORK = "arrival,duration,cpu,memory\n0,3600,4,1GiB\n0,3600,2,1GiB\n0,3600,2,\n"
 
 
 def swf(*jobs):
-    rows = [f"{n} {at} 0 {run} {size} -1 -1 {size} {asked}" for n, (at, run, size, asked) in enumerate(jobs)]
+    rows = [
+        f"{n} {at} 0 {run} {size} -1 -1 {size} {asked}"
+        for n, (at, run, size, asked) in enumerate(jobs)
+    ]
     return "; MaxProcs: 4\n" + "".join(row + " -1" * 9 + "\n" for row in rows)
 
 

@@ -3,7 +3,7 @@
 payloads   A NumPy array goes to a task, which returns it with one element changed: the median time,
            one call at a time, for 1 KB, 100 KB and 10 MB.
 gigabyte   The same for 1 GB, at the second call.
-graphs     300 functions that are each made anew and called once. 1,000 tasks whose futures all go to
+graphs     300 functions, each made anew and called once. 1,000 tasks whose futures all go to
            one task. A binary tree that adds up 512 leaves, pair by pair. 16 threads that each make
            50 calls, one at a time.
 crowd      50 clients in threads of one process, each with 20 tasks of 1 ms, on the usual two

@@ -11,11 +11,12 @@ import time
 from pathlib import Path
 
 import pytest
+import uvloop
 from support import wait_for, where
 
 import providers
 from ebbtide.providers import Launch, LaunchRefused, Site, Stage
-from ebbtide.providers.slurm import SlurmProvider, jobs
+from ebbtide.providers.slurm import SlurmProvider, commands, jobs
 from ebbtide.providers.slurm.commands import SlurmError
 from ebbtide.providers.slurm.folder import KEEP_S
 from ebbtide.providers.slurm.script import job_script
@@ -471,3 +472,11 @@ def test_a_node_is_drained_and_replaced_before_its_time_limit(bed, standing, gat
     assert gate.names == sorted(map(str, range(len(futures))))
     state, used = slurm("squeue", "-ah", "--states=all", f"--name={first}", "-o%T %M").split()
     assert state in ("COMPLETED", "CANCELLED") and used.startswith("0:")
+
+
+def test_a_command_may_end_before_it_has_read_its_input():
+    async def run_many():
+        runs = (commands.run("echo", str(n), stdin="unread" * (n % 2)) for n in range(100))
+        return await asyncio.gather(*runs)
+
+    assert uvloop.run(run_many()) == [f"{n}\n" for n in range(100)]

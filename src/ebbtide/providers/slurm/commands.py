@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import re
+import tempfile
 from asyncio.subprocess import PIPE
 
 # These would change a request, filter a listing, describe a job that the manager itself runs in,
@@ -30,21 +31,25 @@ class Rejected(SlurmError):
 async def run(program: str, *options: str, stdin: str = "") -> str:
     environment = {name: text for name, text in os.environ.items() if not _WITHHELD.match(name)}
     try:
-        process = await asyncio.create_subprocess_exec(
-            program,
-            *options,
-            stdin=PIPE,
-            stdout=PIPE,
-            stderr=PIPE,
-            env=environment,
-            start_new_session=True,  # Ctrl-C is for the head, which still has jobs to cancel.
-        )
+        # Not a pipe, which cannot be written to once a quick command has ended.
+        with tempfile.TemporaryFile() as given:
+            given.write(os.fsencode(stdin))
+            given.seek(0)
+            process = await asyncio.create_subprocess_exec(
+                program,
+                *options,
+                stdin=given,
+                stdout=PIPE,
+                stderr=PIPE,
+                env=environment,
+                start_new_session=True,  # Ctrl-C is for the head, which still has jobs to cancel.
+            )
     except FileNotFoundError:
         raise Rejected(
             f"{program} is not on PATH: run this manager where Slurm's commands work"
         ) from None
     try:
-        out, err = await process.communicate(os.fsencode(stdin))
+        out, err = await process.communicate()
     except asyncio.CancelledError:
         with contextlib.suppress(ProcessLookupError):
             process.kill()

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 
@@ -10,6 +11,8 @@ from support import Gate, wait_for
 
 import ebbtide
 
+# A shell starts background jobs with Ctrl-C ignored, and the scripts under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 for variable in ("EBBTIDE_ADDRESS", "EBBTIDE_TOKEN"):

@@ -96,6 +96,8 @@ class Client(concurrent.futures.Executor):
         view._terms = terms_of(view._options)
         view._not_for_tasks = misplaced(view._options, "task")
         traits_of(view._options)
+        if isinstance(group := options.get("group"), Group) and group._bound is not self._session:
+            group._known_id()  # Or our calls could reach the head before another client's group.
         return view
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:

@@ -3,11 +3,9 @@
 import importlib.util
 import os
 import socket
-import subprocess
-import sys
 
+from ebbtide.api import lifeline
 from ebbtide.model.errors import ConfigError
-from ebbtide.model.launch import python_command
 from ebbtide.wire import addresses, tokens
 
 DEFAULT_PORT = 7712
@@ -21,14 +19,8 @@ class Dashboard:
     def __init__(self, head: str, listen: str) -> None:
         with _listen(checked(listen)) as listener:
             self.url = f"http://{addresses.of(listener)}/"
-            self._process = subprocess.Popen(
-                python_command("ebbtide.dashboard.main", (listener.fileno(), head), sys.executable),
-                env={k: v for k, v in os.environ.items() if k != tokens.TOKEN_VARIABLE},
-                stdin=subprocess.PIPE,  # Its lifeline: the kernel closes it if we are killed.
-                bufsize=0,
-                pass_fds=[listener.fileno()],
-                start_new_session=True,
-            )
+            env = {k: v for k, v in os.environ.items() if k != tokens.TOKEN_VARIABLE}
+            self._process = lifeline.spawn("ebbtide.dashboard.main", listener, head, env)
         _running.add(self)
 
     def close(self) -> None:
@@ -65,12 +57,8 @@ def _listen(address: str) -> socket.socket:
 
 
 def _after_fork() -> None:
-    """A child's copy of a lifeline would keep the dashboard alive after its owner had died."""
     while _running:
-        process = _running.pop()._process
-        assert process.stdin is not None
-        process.stdin.close()
-        process.returncode = 0  # Not this process's child, so there is nothing to wait for.
+        lifeline.disown(_running.pop()._process)
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -4,12 +4,11 @@ import atexit
 import contextlib
 import os
 import subprocess
-import sys
 from typing import TYPE_CHECKING
 
+from ebbtide.api import lifeline
 from ebbtide.api.config import HeadConfig, ManagerConfig
 from ebbtide.model import messages as m
-from ebbtide.model.launch import python_command
 from ebbtide.model.options import DEFAULT_MAX_PAYLOAD
 from ebbtide.wire import addresses, tokens
 
@@ -27,14 +26,8 @@ class PrivateHead:
         self.token = str(tokens.new_token("admin"))
         with addresses.listen("127.0.0.1:0") as listener:
             self.address = addresses.of(listener)
-            self.process = subprocess.Popen(
-                python_command("ebbtide.api.service", (listener.fileno(), config), sys.executable),
-                env=os.environ | {tokens.TOKEN_VARIABLE: self.token},
-                stdin=subprocess.PIPE,  # Its lifeline: the kernel closes it if we are killed.
-                bufsize=0,
-                pass_fds=[listener.fileno()],
-                start_new_session=True,  # Ctrl-C at a prompt interrupts a wait, not the cluster.
-            )
+            env = os.environ | {tokens.TOKEN_VARIABLE: self.token}
+            self.process = lifeline.spawn("ebbtide.api.service", listener, config, env)
         _running.add(self)
 
     @classmethod
@@ -82,12 +75,8 @@ def _stop_all() -> None:
 
 
 def _after_fork() -> None:
-    """A child's copy of a lifeline would keep the cluster alive after its owner had died."""
     while _running:
-        process = _running.pop().process
-        assert process.stdin is not None
-        process.stdin.close()
-        process.returncode = 0  # Not this process's child, so there is nothing to wait for.
+        lifeline.disown(_running.pop().process)
 
 
 atexit.register(_stop_all)

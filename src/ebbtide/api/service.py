@@ -120,10 +120,10 @@ async def serve(service: Service) -> Exit:
 
 def _manage(head: HeadShell, config: ManagerConfig, service: Service) -> ManagerShell:
     bound = addresses.of(service.listener)
-    host, port = addresses.split(bound)
+    host, _ = addresses.split(bound)
     address, listen = service.advertised, None
     if config.provider == LOCAL:
-        address = addresses.join(addresses.LOOPBACK_OF.get(host, host), port)
+        address = addresses.from_this_machine(service.listener)
         # Clients of an exposed head must be able to reach its local nodes too.
         listen = None if addresses.is_loopback(host) else addresses.join(host, 0)
     elif address == bound and addresses.is_loopback(host) and not config.head_address:

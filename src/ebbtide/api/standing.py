@@ -120,7 +120,6 @@ def _monitor(listen: str) -> "contextlib.closing[Monitor]":
 
 
 def _dashboard(listen: str, head: socket.socket) -> contextlib.closing[Dashboard]:
-    host, port = addresses.split(addresses.of(head))
-    pages = Dashboard(addresses.join(addresses.LOOPBACK_OF.get(host, host), port), listen)
+    pages = Dashboard(addresses.from_this_machine(head), listen)
     log.info("the dashboard is at %s", pages.url)
     return contextlib.closing(pages)

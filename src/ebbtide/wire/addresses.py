@@ -61,6 +61,11 @@ def of(listener: socket.socket) -> str:
     return f"@{name[1:].decode()}" if listener.family == socket.AF_UNIX else join(*name[:2])
 
 
+def from_this_machine(listener: socket.socket) -> str:
+    host, port = split(of(listener))
+    return join(LOOPBACK_OF.get(host, host), port)
+
+
 def reachable(address: str, via: str) -> str:
     """A listener on every interface of the machine at `via` is reached by that machine's host."""
     host, _, port = address.rpartition(":")

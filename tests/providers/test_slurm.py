@@ -1,6 +1,7 @@
 """The Slurm provider: on canned answers from its commands, and then on real Slurm."""
 
 import asyncio
+import contextlib
 import itertools
 import json
 import os
@@ -15,6 +16,7 @@ import uvloop
 from support import wait_for, where
 
 import providers
+from ebbtide.hardware import measure
 from ebbtide.providers import Launch, LaunchRefused, Site, Stage
 from ebbtide.providers.slurm import SlurmProvider, commands, jobs
 from ebbtide.providers.slurm.commands import SlurmError
@@ -95,6 +97,23 @@ def test_request_rounds_up_and_yields_to_the_users_own_terms():
     assert request(*same_needs) == ours[:1] + same_needs
 
 
+@pytest.mark.parametrize(
+    ("granted", "mebibytes"),
+    [
+        ({"MEM_PER_NODE": "100", "CPUS_ON_NODE": "2"}, 100),
+        ({"MEM_PER_CPU": "100", "CPUS_ON_NODE": "2"}, 200),
+        ({"MEM_PER_GPU": "50", "GPUS_ON_NODE": "3", "CPUS_ON_NODE": "2"}, 150),
+        ({"MEM_PER_NODE": "0", "CPUS_ON_NODE": "2"}, None),  # All of it.
+        ({"MEM_PER_NODE": "lots", "CPUS_ON_NODE": "2"}, None),
+        ({"MEM_PER_NODE": "100"}, None),  # The shell of `salloc`, on the login host.
+    ],
+)
+def test_a_node_offers_no_more_memory_than_its_job_has(tmp_path, monkeypatch, granted, mebibytes):
+    monkeypatch.setattr(os, "environ", {f"SLURM_{name}": n for name, n in granted.items()})
+    expected = mebibytes * 2**20 if mebibytes else measure.physical_memory()
+    assert measure.usable_memory(measure.Cgroups(tmp_path)) == expected
+
+
 # Listings
 
 
@@ -123,6 +142,21 @@ def test_stage(state, reason, stage):
     job = jobs.parse(f"a-b-1|7|{state}|0|main|N/A|{reason}\n", Site("a-b", 1).owns)["a-b-1"]
     assert job.sighting().stage is stage
     assert state in job.sighting().reason
+
+
+@pytest.mark.parametrize(
+    ("exit_code", "ending"),
+    [
+        ("768", "it exited with code 3"),
+        ("3:0", "it exited with code 3"),
+        ("0:9", "it was killed by SIGKILL"),
+        ("N/A", "NonZeroExitCode"),
+        ("4294967294", "NonZeroExitCode"),
+    ],
+)
+def test_exit_codes_as_each_release_writes_them(exit_code, ending):
+    job = jobs.Job("", "7", "FAILED", exit_code, "main", "N/A", "NonZeroExitCode")
+    assert job.sighting().reason == f"job 7 is FAILED ({ending})"
 
 
 def test_a_job_that_one_of_its_partitions_cannot_take_may_yet_start():
@@ -403,6 +437,16 @@ def test_a_refusal_is_in_slurms_words_and_check_foresees_it(bed, settings, reaso
     assert driver.files() == bed.held() == []
 
 
+def test_an_option_that_lacks_its_value_does_not_take_one_of_ours(bed):
+    bed.stall(True)
+    driver = Driver(bed.folder / "jobs", sbatch_options=["--comment"])
+    with contextlib.suppress(SlurmError):
+        asyncio.run(driver.provider.check())
+    with contextlib.suppress(LaunchRefused):
+        driver.launch()
+    assert bed.held() == []
+
+
 def test_a_failed_setup_is_reported_with_its_last_words(bed):
     driver = Driver(bed.folder / "jobs", setup=["modul load python", "echo went on"])
     node = driver.launch()
@@ -444,6 +488,13 @@ def test_a_blocked_job_is_cancelled_and_explained(bed, standing):
         wait_for(lambda: "PartitionConfig" in client.why(future), "Slurm's reason")
         client.cancel(future)
         wait_for(lambda: not bed.held(), "the job to be cancelled")
+
+
+def test_with_no_memory_declared_a_node_offers_slurms_default(bed, standing):
+    start_head(standing, bed, "min_nodes = 1")
+    with standing.client() as client:
+        [node] = wait_for(client.nodes, "the node")
+        assert node.total["memory"] == 2**30  # The testbed's DefMemPerCPU.
 
 
 def test_an_idle_nodes_job_ends_without_being_killed(bed, standing):

@@ -1,4 +1,4 @@
-"""How much CPU and memory this process may use, whether the machine or a cgroup sets the limit."""
+"""How much CPU and memory this process may use, as the machine, a cgroup or Slurm has it."""
 
 import os
 import sys
@@ -71,8 +71,22 @@ def physical_memory() -> int:
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
+def _slurm_memory() -> int:
+    """What the job that this runs in was granted, or 0. Not every site puts that in a cgroup."""
+
+    def number(name: str) -> int:
+        text = os.environ.get(f"SLURM_{name}", "")
+        return int(text) if text.isdecimal() else 0
+
+    if not (cpus := number("CPUS_ON_NODE")):  # The shell of `salloc` is outside its job.
+        return 0
+    by_gpu, by_cpu = number("MEM_PER_GPU") * number("GPUS_ON_NODE"), number("MEM_PER_CPU") * cpus
+    return (by_gpu or number("MEM_PER_NODE") or by_cpu) * 2**20
+
+
 def usable_memory(cgroups: Cgroups) -> int:
-    return min([physical_memory(), *cgroups.memory_limits().values()])
+    physical = physical_memory()
+    return min([physical, _slurm_memory() or physical, *cgroups.memory_limits().values()])
 
 
 def capacity(

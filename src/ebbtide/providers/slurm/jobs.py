@@ -1,5 +1,6 @@
 """What squeue says of jobs, and what that means for their nodes."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable
@@ -38,7 +39,7 @@ class Job(NamedTuple):
     name: str
     id: str
     state: str
-    wait_status: str
+    exit_code: str
     partition: str
     preempted_at: str
     reason: str
@@ -67,11 +68,20 @@ class Job(NamedTuple):
         state = "being preempted" if self._in_grace_time else self.state
         detail = self.reason
         if detail == "NonZeroExitCode":
-            detail = f"it {describe_exit(os.waitstatus_to_exitcode(int(self.wait_status)))}"
+            with contextlib.suppress(ValueError, OverflowError):  # No cause to fail a listing.
+                detail = f"it {describe_exit(_return_code(self.exit_code))}"
         elif detail == "JobLaunchFailure" and not last_words:
             detail += ": is the manager's `folder` shared with the compute nodes?"
         text = f"job {self.id} is {state}" + ("" if detail in ("", "None") else f" ({detail})")
         return Sighting(self.stage, f"{text}: {last_words}" if last_words else text)
+
+
+def _return_code(text: str) -> int:
+    """Slurm 22.05 writes a wait status, and recent releases CODE:SIGNAL."""
+    code, _, signal = text.partition(":")
+    if not signal:
+        return os.waitstatus_to_exitcode(int(code))
+    return -int(signal) or int(code)
 
 
 def parse(listing: str, owns: Callable[[str], bool]) -> dict[str, Job]:

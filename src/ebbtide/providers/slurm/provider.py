@@ -3,14 +3,13 @@
 import asyncio
 import sys
 
-import platformdirs
-
 from ebbtide.model.provision import Cadence, Sighting, Stage
 from ebbtide.providers.base import Launch, LaunchRefused, Provider, Site
 from ebbtide.providers.slurm import commands, jobs
 from ebbtide.providers.slurm.folder import Folder
 from ebbtide.providers.slurm.script import job_script
 from ebbtide.providers.slurm.settings import SlurmSettings
+from ebbtide.wire import tokens
 
 
 class SlurmProvider(Provider):
@@ -20,7 +19,7 @@ class SlurmProvider(Provider):
     def __init__(self, settings: SlurmSettings, site: Site) -> None:
         super().__init__(settings, site)
         self._settings = settings
-        folder = settings.folder or platformdirs.user_state_path("ebbtide") / "slurm"
+        folder = settings.folder or tokens.state_folder(None) / "slurm"
         self._folder = Folder(folder.expanduser().absolute())
         self.cadence = Cadence(
             list_every_s=settings.poll_interval,
@@ -35,8 +34,7 @@ class SlurmProvider(Provider):
     async def check(self) -> None:
         await self.list()
         await asyncio.to_thread(self._folder.prepare)
-        request = self._settings.request(self.site)
-        await self._run("sbatch", *request, "--test-only", stdin="#!/bin/bash\n")
+        await self._submit("#!/bin/bash\n", "--test-only")
 
     async def launch(self, launch: Launch) -> None:
         node = launch.node
@@ -48,14 +46,12 @@ class SlurmProvider(Provider):
         except OSError as error:
             raise LaunchRefused(f"cannot write the node's token file: {error}") from error
         try:
-            await self._run(
-                "sbatch",
-                *self._settings.request(self.site),
+            await self._submit(
+                job_script(launch.command, self._settings, self._folder.token_file(node)),
                 f"--job-name={node}",
                 "--no-requeue",
                 f"--output={str(self._folder.log(node)).replace('%', '%%')}",
                 "--open-mode=append",
-                stdin=job_script(launch.command, self._settings, self._folder.token_file(node)),
             )
         except commands.Rejected as error:
             await asyncio.to_thread(self._folder.clear, node)
@@ -79,6 +75,10 @@ class SlurmProvider(Provider):
             node: job.sighting(self._folder.last_words(node) if job.state == "FAILED" else "")
             for node, job in found.items()
         }
+
+    async def _submit(self, script: str, *options: str) -> None:
+        # Ours come first: an option of the user's that lacks its value takes the next word for it.
+        await self._run("sbatch", *options, *self._settings.request(self.site), stdin=script)
 
     async def _jobs(self, *filters: str) -> dict[str, jobs.Job]:
         options = ("--me", "--all", "--states=all", "--noheader", jobs.FORMAT, *filters)

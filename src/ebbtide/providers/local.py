@@ -5,8 +5,10 @@ import contextlib
 import math
 import os
 import re
+import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -27,95 +29,109 @@ class LocalProvider(Provider):
 
     def __init__(self, settings: Any, site: Site) -> None:
         super().__init__(settings, site)
-        self._unused = _gpu_shares(site)  # Each running node has one in its environment.
+        self._shares = _gpu_shares(site)
+        self._share_of: dict[str, str] = {}  # For each running node, if there are shares.
         self._adopted: dict[str, Any] = {}
-        self._in_use: dict[str, dict[str, str]] = {}
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._exits: dict[str, asyncio.Event] = {}
         self._changed: Callable[[], None] = lambda: None
         self._searched = site.fresh
 
     def _adopt(self) -> None:
-        """Find the nodes that an earlier manager launched."""
+        """Find the nodes that an earlier manager launched, before any is launched here."""
+        if self._searched:
+            return
+        import psutil
+
         self._searched, self._adopted = True, _find_nodes(f"{self.site.owner}-")
         for node, process in self._adopted.items():
-            with contextlib.suppress(Exception):
-                taken = process.environ().items()
-                self._in_use[node] = next(s for s in self._unused if s.items() <= taken)
-        self._unused = [share for share in self._unused if share not in self._in_use.values()]
+            with contextlib.suppress(psutil.Error):
+                self._share_of[node] = process.environ().get(gpus.VISIBLE, "")
 
     async def watch(self, changed: Callable[[], None]) -> None:
         self._changed = changed
 
     async def launch(self, launch: Launch) -> None:
-        if launch.node in self._processes or launch.node in self._adopted:
+        self._adopt()
+        node = launch.node
+        if node in self._processes or node in self._adopted:
             return
-        variation = self._unused[0] if self._unused else {}
-        # The node holds the only writing end, so the end of the pipe is the end of the node.
-        ended, held = os.pipe()
+        cards = {gpus.VISIBLE: self._free_share()} if self._shares else {}
         try:
-            self._processes[launch.node] = subprocess.Popen(
+            process = subprocess.Popen(
                 launch.command,
-                env=os.environ | variation | launch.secrets,
+                env=os.environ | cards | launch.secrets,
                 stdin=subprocess.DEVNULL,
-                pass_fds=[held],
                 start_new_session=True,  # Ctrl-C at a terminal is not meant for nodes.
             )
         except OSError as error:
-            os.close(ended)
             raise LaunchRefused(str(error)) from None
-        finally:
-            os.close(held)
-        self._exits[launch.node] = asyncio.Event()
-        if self._unused:
-            self._in_use[launch.node] = self._unused.pop(0)
-        asyncio.get_running_loop().add_reader(ended, self._reap, launch.node, ended)
+        self._processes[node], self._exits[node] = process, asyncio.Event()
+        self._share_of[node] = cards.get(gpus.VISIBLE, "")
+        loop = asyncio.get_running_loop()
 
-    def _reap(self, node: str, ended: int) -> None:
-        asyncio.get_running_loop().remove_reader(ended)
-        os.close(ended)
-        self._processes[node].wait()
-        if node in self._in_use:
-            self._unused.append(self._in_use.pop(node))
+        def reap() -> None:
+            process.wait()
+            with contextlib.suppress(RuntimeError):  # The node has outlived the loop.
+                loop.call_soon_threadsafe(self._ended, node)
+
+        threading.Thread(target=reap, name=f"ebbtide-{node}", daemon=True).start()
+
+    def _free_share(self) -> str:
+        """A replacement is launched while the node that it replaces is still draining."""
+        for share in self._shares:
+            if share not in self._share_of.values():
+                return share
+        raise LaunchRefused("other nodes have all of this machine's GPUs, until one has left")
+
+    def _ended(self, node: str) -> None:
+        del self._share_of[node]
         self._changed()  # First, so that a listing sees how it ended before `stop` forgets.
         self._exits[node].set()
 
     async def list(self) -> dict[str, Sighting]:
-        if not self._searched:
-            self._adopt()
+        self._adopt()
         ended = Sighting(Stage.ENDED, "its process has ended")
         adopted = {node: _RUNNING if _runs(old) else ended for node, old in self._adopted.items()}
         return adopted | {node: _sighting(process) for node, process in self._processes.items()}
 
     async def stop(self, node: str) -> None:
+        self._adopt()
         if old := self._adopted.get(node):
             for _ in range(int(EXIT_GRACE_S / _POLL_S)):
                 if _runs(old):
                     await asyncio.sleep(_POLL_S)
             if _runs(old):
-                old.kill()
+                _kill(old)
             self._adopted.pop(node, None)
-            self._unused += filter(None, [self._in_use.pop(node, None)])
+            self._share_of.pop(node, None)
         if node not in self._processes:
             return
         try:
             await asyncio.wait_for(self._exits[node].wait(), EXIT_GRACE_S)
         except TimeoutError:
-            self._processes[node].kill()
+            _kill(self._processes[node])
             await self._exits[node].wait()
         del self._processes[node], self._exits[node]
 
 
-def _gpu_shares(site: Site) -> list[dict[str, str]]:
+def _gpu_shares(site: Site) -> list[str]:
     """Nodes divide the machine's GPUs among them, if there are enough to go round."""
     each, nodes = math.ceil(site.gpu), site.max_nodes
     devices = gpus.detect() if each and nodes > 1 else []
-    starts = range(0, each * nodes, each) if 0 < each * nodes <= len(devices) else ()
-    return [{gpus.VISIBLE: ",".join(devices[n : n + each])} for n in starts]
+    starts = range(0, len(devices) - each + 1, each) if 0 < each * nodes <= len(devices) else ()
+    return [",".join(devices[n : n + each]) for n in starts]
+
+
+def _kill(process: Any) -> None:
+    """With its group, since `python` may be a wrapper that has the node as its child."""
+    process.kill()
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 def _sighting(process: subprocess.Popen[bytes]) -> Sighting:
-    code = process.poll()
+    code = process.returncode
     return _RUNNING if code is None else Sighting(Stage.ENDED, f"it {describe_exit(code)}")
 
 

@@ -1,6 +1,7 @@
 """Setting up managers, in the head's process or in one of their own."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import signal
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 
 # A machine that has just booted is worth keeping through a restart of the head.
 JOIN_PATIENCE_S = 30.0
+# Local nodes and Slurm's jobs, and so their tasks, inherit what is left of the environment.
+SECRET_VARIABLES = ("EBBTIDE_STORE", "PGPASSWORD", tokens.TOKEN_VARIABLE)
 
 
 def shell_for(
@@ -58,8 +61,22 @@ def shell_for(
 def run(config: HeadConfig, heads: list[str], token: str) -> Exit:
     """Serve a head from afar until a signal comes. The nodes go on, for the next manager."""
     raise_file_limit()
-    tokens.scrub(tokens.TOKEN_VARIABLE)  # Some providers hand the environment on to nodes.
+    for name in SECRET_VARIABLES:
+        tokens.scrub(name)
+    remote = [m.name for m in config.manager if m.provider != LOCAL and not m.head_address]
+    if remote and all(map(_is_this_machine, heads)):
+        names = ", ".join(remote)
+        log.warning(
+            "only nodes on this machine can reach %s; set head_address for %s", heads[0], names
+        )
     return uvloop.run(_serve(config, heads, token))
+
+
+def _is_this_machine(address: str) -> bool:
+    host, _ = addresses.split(address)
+    with contextlib.suppress(ValueError):
+        return addresses.is_loopback(host)
+    return host == "localhost"
 
 
 async def _serve(config: HeadConfig, heads: list[str], token: str) -> Exit:

@@ -69,6 +69,7 @@ class ManagerMachine(Machine):
         self._embedded = embedded
         self._unlaunched: dict[str, None] = {}
         self._stopping: dict[str, None] = {}
+        self._joined: set[str] = set()
         self._gone: dict[str, str] = {}  # Kept until the head's orders no longer name them.
         self._cleared: set[str] = set()  # Ended and dealt with, but still listed.
         self._strangers: dict[str, float] = {}  # Listed but not ordered, and since when.
@@ -116,7 +117,7 @@ class ManagerMachine(Machine):
         if not self._ordered:
             self.hinted(now)
         self._ordered, again = True, set(orders.again)
-        wanted = {*orders.start, *orders.keep}
+        self._joined, wanted = set(orders.keep), {*orders.start, *orders.keep}
         named = wanted | set(orders.stop)
         self._gone = {node: why for node, why in self._gone.items() if node in named}
         visible_at = now + self._cadence.listing_lag_s
@@ -285,9 +286,15 @@ class ManagerMachine(Machine):
                 self.send(HEAD, m.Heard(now))
             self._due(self._beat_at, now)
         elif self._due(tether.lost_at + self._orphan_s, now):
-            # Running nodes end by themselves if the head is lost to them too. These would not.
-            waiting = (Stage.QUEUED, Stage.BLOCKED)
-            self._stopping |= {n: None for n, i in self.instances.items() if i.stage in waiting}
+            self._cancel_queued()
+
+    def _cancel_queued(self) -> None:
+        """Running nodes end by themselves if the head is lost to them too. These would not."""
+        for node, instance in self.instances.items():
+            # The last listing may be from before a node joined.
+            if instance.stage in (Stage.QUEUED, Stage.BLOCKED) and node not in self._joined:
+                self._stopping[node] = None
+                self._unlaunched.pop(node, None)
 
     def _offer(self) -> m.Offer:
         sightings = {

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from ebbtide.managers.machine import Failure, LaunchNode, ListNodes, ManagerMachine, StopNode
-from ebbtide.model.provision import Cadence
+from ebbtide.model.provision import Cadence, Sighting
 from ebbtide.providers import Launch, LaunchRefused, Provider, Throttled
 from ebbtide.wire.shell import Shell
 from ebbtide.wire.tokens import TOKEN_VARIABLE
@@ -57,11 +57,15 @@ class ManagerShell(Shell[ManagerMachine]):
         self.step()
 
     async def _list(self) -> None:
-        found = await self._attempt("list its nodes", lambda: self._provider.list())
-        if not isinstance(found, Failure):  # Whatever a provider says, others' nodes are safe.
-            found = {node: seen for node, seen in found.items() if self._provider.site.owns(node)}
-        self.machine.listed(found, self.now())
+        self.machine.listed(await self._attempt("list its nodes", self._own_nodes), self.now())
         self.step()
+
+    async def _own_nodes(self) -> dict[str, Sighting]:
+        return {
+            node: Sighting(seen.stage, _sendable(seen.reason))
+            for node, seen in (await self._provider.list()).items()
+            if self._provider.site.owns(node)  # Whatever a provider says, others' nodes are safe.
+        }
 
     async def _watch(self, provider: Provider) -> None:
         def changed() -> None:
@@ -81,9 +85,9 @@ class ManagerShell(Shell[ManagerMachine]):
             async with timeout:
                 return await call()
         except Throttled as error:
-            return Failure(f"throttled: {error}", "throttled")
+            return Failure(_sendable(f"throttled: {error}"), "throttled")
         except Exception as error:
-            reason = str(error)[:MAX_REASON_LENGTH].strip() or repr(error)
+            reason = _sendable(str(error).strip() or repr(error))
             if timeout.expired():
                 reason = f"no answer in {self._cadence.call_timeout_s:g} s"
             log.warning("the provider could not %s: %s", what, reason)
@@ -93,3 +97,8 @@ class ManagerShell(Shell[ManagerMachine]):
         await super().close()
         if "_provider" in vars(self):
             await self._attempt("close", self._provider.close)
+
+
+def _sendable(reason: str) -> str:
+    """Messages are UTF-8, which a path that a provider quotes need not be."""
+    return reason[:MAX_REASON_LENGTH].encode(errors="replace").decode()

@@ -170,13 +170,18 @@ def test_a_node_that_fails_says_why_and_is_not_rerun(grid, drive, command, reaso
     assert grid.open() == list(driver.list()) == []
 
 
+def test_output_with_no_line_break_is_not_held_whole(grid, drive):
+    driver = drive()
+    driver.launch(NODE, command=[sys.executable, "-c", "exit('#' * 20_000 + 'the end')"])
+    assert driver.reason(NODE).endswith("#the end")
+
+
 def test_a_response_may_come_before_the_submission_returns(grid, drive):
     grid.after_send = lambda session: wait_for(lambda: session.task is None)
     driver, hint = drive(), threading.Event()
-    watching = driver.begin(driver.provider.watch(hint.set))
+    driver.do(driver.provider.watch(hint.set))
     driver.launch(NODE, command=[sys.executable, "-c", ""])
     assert "exited with code 0" in driver.reason(NODE) and hint.is_set()
-    watching.cancel()
 
 
 def test_an_interrupt_arrives_as_sigterm(grid, drive):

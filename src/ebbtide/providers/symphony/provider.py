@@ -46,7 +46,6 @@ class SymphonyProvider(Provider):
 
     async def watch(self, changed: Callable[[], None]) -> None:
         self._changed = changed
-        await asyncio.Event().wait()
 
     async def launch(self, launch: Launch) -> None:
         await asyncio.to_thread(self._journal.prepare)

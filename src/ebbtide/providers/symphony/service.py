@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import ctypes
+import io
 import json
 import os
 import signal
@@ -18,6 +18,7 @@ import soamapi
 
 PR_SET_PDEATHSIG = 1
 LAST_WORDS_S = 1.0  # Something that the node started may hold its stderr open for ever.
+LAST_WORDS_BYTES = 1000
 
 
 class NodeService(soamapi.ServiceContainer):  # type: ignore[misc]
@@ -62,8 +63,8 @@ class NodeService(soamapi.ServiceContainer):  # type: ignore[misc]
             return _ascii(f"it could not be started on {os.uname().nodename}: {error}")
         if self._interrupted:
             node.terminate()
-        last: collections.deque[bytes] = collections.deque(maxlen=1)
-        relay = threading.Thread(target=_relay, args=(node.stderr, last), daemon=True)
+        tail = bytearray()
+        relay = threading.Thread(target=_relay, args=(node.stderr, tail), daemon=True)
         relay.start()
         code = node.wait()
         relay.join(LAST_WORDS_S)
@@ -71,8 +72,9 @@ class NodeService(soamapi.ServiceContainer):  # type: ignore[misc]
         ending += f" on {os.uname().nodename}"
         if self._interrupted:
             ending += ", after Symphony interrupted it"
-        if code > 0 and last:
-            ending += f": {last[0].decode(errors='replace')}"
+        last_line = tail.strip().rpartition(b"\n")[2].strip()
+        if code > 0 and last_line:
+            ending += f": {last_line.decode(errors='replace')}"
         return _ascii(ending)
 
 
@@ -97,13 +99,13 @@ def _start(command: list[str], secrets: dict[str, str]) -> subprocess.Popen[byte
     )
 
 
-def _relay(stream: IO[bytes], last: collections.deque[bytes]) -> None:
+def _relay(stream: IO[bytes], tail: bytearray) -> None:
+    """Not by lines, since a progress bar's has no end."""
     with stream:
-        for line in stream:
-            if line.strip():
-                last.append(line.strip())
+        while chunk := os.read(stream.fileno(), io.DEFAULT_BUFFER_SIZE):
+            tail[:] = (tail + chunk)[-LAST_WORDS_BYTES:]
             with contextlib.suppress(OSError):
-                os.write(2, line)
+                os.write(2, chunk)
 
 
 def _ascii(text: str) -> str:

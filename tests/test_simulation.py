@@ -22,8 +22,10 @@ from ebbtide.model import messages as m
 from ebbtide.model.machine import HEAD, Close
 from ebbtide.model.provision import Cadence
 from ebbtide.model.tether import Tether
+from ebbtide.node.drain import Drain
 from ebbtide.node.host import Host
 from ebbtide.node.lane import Lane
+from ebbtide.node.leases import Leases
 from ebbtide.node.loans import Loans
 from ebbtide.node.machine import NodeMachine
 from ebbtide.node.port import Port
@@ -42,15 +44,15 @@ BUGS = {
         "room = account.total",
     ),
     "a drain kills running calls": (
-        NodeMachine,
-        "drain",
+        Drain,
+        "begin",
         "if deadline_s is not None",
         "deadline_s = 0\n    if True",
     ),
     "a node says that it is empty too soon": (
         NodeMachine,
-        "_leave",
-        "self._beat(state[1]",
+        "_report_drain",
+        "self._beat(empty",
         "self._beat(True",
     ),
     "a heartbeat frees leases that are on their way": (
@@ -59,12 +61,7 @@ BUGS = {
         "lease <= beat.seen and ",
         "",
     ),
-    "the end of a lease is never reported": (
-        NodeMachine,
-        "_free",
-        "self._changed = True",
-        "pass",
-    ),
+    "the end of a lease is never reported": (Leases, "_free", "self.changed = True", "pass"),
     "a dead client's demand stays": (
         HeadMachine,
         "_owner_left",
@@ -94,9 +91,9 @@ BUGS = {
     "an orphan is left running": (ManagerMachine, "_stop_orphans", "since <= clock", "False"),
     "a loan takes any task": (placement, "refusal", "shape.once or ", ""),
     "a node changes hands with its old workers": (
-        NodeMachine,
-        "_serve_again",
-        "if self.pool.workers:",
+        Drain,
+        "serve_again",
+        "if self._pool.workers:",
         "if False:",
     ),
     "a lost order is not repeated": (

@@ -172,6 +172,15 @@ class Lane(Port):
                 self._unload(worker)
             worker.finished = 0
 
+    def enforce_timeouts(self, now: float) -> float:
+        """Stop the calls that have run too long, and say when the next one will have."""
+        for worker in self.workers:
+            if now >= worker.deadline and worker.sent:
+                call, worker.deadline = worker.sent[0], NEVER
+                reason = f"it ran past its timeout of {call.timeout_s:g} s"
+                self.condemn(worker, Verdict(m.Outcome.TIMED_OUT, reason, call.id))
+        return min((w.deadline for w in self.workers if w.deadline > now), default=NEVER)
+
     def flow(self, now: float) -> None:
         """End recalled leases, feed the workers, and report to the owner."""
         if self.recalled:

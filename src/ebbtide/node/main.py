@@ -80,9 +80,9 @@ async def _serve(
     shell.spawn(shell.serve(listener, context))
 
     def interrupt(number: signal.Signals) -> None:
-        if number is signal.SIGINT and machine.leaving:
+        if number is signal.SIGINT and machine.drain.final:
             shell.exit(Exit("it was interrupted twice", planned=False))
-        elif not machine.leaving:
+        elif not machine.drain.final:
             log.info("draining: running calls will finish first (Ctrl-C stops them)")
             shell.drain()
 

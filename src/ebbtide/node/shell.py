@@ -83,7 +83,7 @@ class NodeShell(Shell[NodeMachine]):
         }
 
     def drain(self) -> None:
-        self.machine.drain(None, self.now())
+        self.machine.drain.begin(None, self.now())
         self.step()
 
     def admit(self, sock: socket.socket, principal: Principal) -> Link:
@@ -108,18 +108,21 @@ class NodeShell(Shell[NodeMachine]):
     def _pass_on_file(self, worker: Peer, message: m.Message) -> bool:
         if type(message) is not m.Piece or message.data:
             return False
-        result, caller = self.links[worker].take_file(), self.machine.owners.get(message.caller)
+        result, caller = (
+            self.links[worker].take_file(),
+            self.machine.leases.owners.get(message.caller),
+        )
         if caller and caller.peer in self.links and self._takes_files(caller.id):
             self.links[caller.peer].send(message, [result.fd])
         return True
 
     def _takes_files(self, client: str) -> bool:
-        owner = self.machine.owners.get(client)
+        owner = self.machine.leases.owners.get(client)
         return bool(owner and owner.attach and owner.attach.takes_files)
 
     def _audience(self, worker_id: str, messages: list[Any]) -> Link | None:
         worker, last = self.machine.pool.workers[worker_id], messages[-1]
-        if type(last) is m.Piece and (caller := self.machine.owners.get(last.caller)):
+        if type(last) is m.Piece and (caller := self.machine.leases.owners.get(last.caller)):
             peer = caller.peer
         else:
             peer = worker.holder.audience() if worker.holder else None
@@ -130,7 +133,7 @@ class NodeShell(Shell[NodeMachine]):
             self._gather(peer, message)
         elif type(message) is m.Value and message.data is None:
             region = self.links[peer].take_file()
-            self.machine.stored(peer, message.key, region, len(region))
+            self.machine.clients.stored(peer, message.key, region, len(region))
         else:
             self.machine.receive(peer, [message], self.now())
 
@@ -139,7 +142,7 @@ class NodeShell(Shell[NodeMachine]):
             self._arriving[peer] = Region.create()
         self._arriving[peer].write(piece.offset, [piece.data])
         if piece.offset + len(piece.data) == piece.size:
-            self.machine.stored(peer, piece.key, self._arriving.pop(peer), piece.size)
+            self.machine.clients.stored(peer, piece.key, self._arriving.pop(peer), piece.size)
 
     def closed(self, peer: Peer) -> None:
         self._arriving.pop(peer, None)

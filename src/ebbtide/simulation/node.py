@@ -51,7 +51,7 @@ class SimNode(Process[NodeMachine]):
 
     @property
     def account(self) -> Account:
-        return self.machine.ledger.accounts.get(self.machine.id) or Account.empty("", {}, {})
+        return self.machine.leases.ledger.accounts.get(self.machine.id) or Account.empty("", {}, {})
 
     def received(self, peer: Peer, messages: list[Any]) -> None:
         for message in messages:
@@ -80,7 +80,7 @@ class SimNode(Process[NodeMachine]):
 
     def terminate(self) -> None:
         """SIGTERM."""
-        self.happen(lambda: self.machine.drain(None, self.network.now))
+        self.happen(lambda: self.machine.drain.begin(None, self.network.now))
 
     def take_away(self) -> None:
         if self.alive:
@@ -130,17 +130,19 @@ class SimNode(Process[NodeMachine]):
         if not self.alive:
             return
         machine = self.machine
-        machine.ledger.check()
-        held = [(s.lease.id, lane.owner.id) for lane in machine.lanes for s in lane.slots]
-        held += [(number, host.lease.owner) for number, host in machine.hosts.items()]
-        leases = [n for n in machine.ledger.leases.values() if n.shape.kind != "bundle"]
-        leases += [loan.scheduler.ledger.leases[n] for n, loan in machine.loans.by_lease.items()]
+        machine.leases.ledger.check()
+        held = [(s.lease.id, lane.owner.id) for lane in machine.leases.lanes for s in lane.slots]
+        held += [(number, host.lease.owner) for number, host in machine.leases.hosts.items()]
+        leases = [n for n in machine.leases.ledger.leases.values() if n.shape.kind != "bundle"]
+        leases += [
+            loan.scheduler.ledger.leases[n] for n, loan in machine.leases.loans.by_lease.items()
+        ]
         assert sorted(held) == sorted((n.id, n.owner) for n in leases), "a lease without one holder"
-        for loan in machine.loans.passed_up:
+        for loan in machine.leases.loans.passed_up:
             assert not loan.scheduler.ledger.leases, "lent CPU has two allocators"
         self._check_what_runs()
         holders = [w.outfit.root for w in machine.pool.workers.values()]
-        holders += (lane.owner.id for lane in machine.lanes)
+        holders += (lane.owner.id for lane in machine.leases.lanes)
         for holder in holders:
             assert self.world.cluster_of[holder] == self.account.cluster, (
                 f"{holder} was left behind"
@@ -155,7 +157,7 @@ class SimNode(Process[NodeMachine]):
             assert lease.id < 0 or head.leases.get(lease.id) == lease, f"the head lacks {lease}"
 
     def _check_what_runs(self) -> None:
-        free, ledger = dict(self.total), self.machine.ledger
+        free, ledger = dict(self.total), self.machine.leases.ledger
         for worker in self.running:
             lease = ledger.leases.get(worker.seat.lineage[-1])
             borrowed = lease and worker.actor and lease.id in ledger.account_of(lease).overdrafts

@@ -211,9 +211,9 @@ class World:
             if k in ("actor", "group", "recipe", "virtual")
         ]
         for node in self.nodes.values():
-            found += [f"{node.name} holds {lease}" for lease in node.machine.ledger.leases]
+            found += [f"{node.name} holds {lease}" for lease in node.machine.leases.ledger.leases]
             found += [f"{node.name} keeps {worker}" for worker in node.workers]
-            found += [f"{node.name} has a loan" for _ in node.machine.loans.by_worker]
-            dead = node.machine.owners.keys() - {c.name for c in self.clients if c.alive}
+            found += [f"{node.name} has a loan" for _ in node.machine.leases.loans.by_worker]
+            dead = node.machine.leases.owners.keys() - {c.name for c in self.clients if c.alive}
             found += [f"{node.name} remembers {owner}" for owner in dead]
         return found

@@ -10,8 +10,9 @@ from msgspec import structs
 
 from ebbtide.client import losses
 from ebbtide.client.actor_calls import ActorCalls
-from ebbtide.client.machine import ClientMachine
+from ebbtide.client.replies import Replies
 from ebbtide.head.actors import Actors
+from ebbtide.head.clients import Clients
 from ebbtide.head.groups import Groups
 from ebbtide.head.machine import HeadMachine
 from ebbtide.head.membership import Membership
@@ -63,8 +64,8 @@ BUGS = {
     ),
     "the end of a lease is never reported": (Leases, "_free", "self.changed = True", "pass"),
     "a dead client's demand stays": (
-        HeadMachine,
-        "_owner_left",
+        Clients,
+        "left",
         "self._set_demand(owner.id, [], now)",
         "pass",
     ),
@@ -75,7 +76,7 @@ BUGS = {
         "(worker, len(worker.sent))",
     ),
     "retries=0 is retried": (losses, "charge", "task.losses < retries", "task.losses <= retries"),
-    "a cancelled call is settled": (ClientMachine, "_results", "if task.dead:", "if False:"),
+    "a cancelled call is settled": (Replies, "_results", "if task.dead:", "if False:"),
     "a lagging listing means gone": (
         ManagerMachine,
         "listed",

@@ -51,6 +51,6 @@ def new_id(kind: str) -> str:
 
 
 def _revive(kind: Any, address: str, *details: Any) -> Any:
-    from ebbtide.client.session import of_this_thread
+    from ebbtide.client.live import of_this_thread
 
     return kind(*details, address, of_this_thread())

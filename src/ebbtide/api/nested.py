@@ -3,7 +3,7 @@
 import os
 import threading
 
-from ebbtide.client import session as sessions
+from ebbtide.client import live
 from ebbtide.client.nested import NestedSession, Scope
 from ebbtide.client.session import Session
 from ebbtide.model.credentials import Principal, Token
@@ -35,7 +35,7 @@ def scope(cluster: str | None) -> Scope:
 def session_for(address: str) -> Session:
     if context.habitat is not None:
         return session()
-    if found := sessions.connected_to(address):
+    if found := live.connected_to(address):
         return found
     raise EbbtideError(f"this handle needs a client of the cluster at {address}; make one first")
 

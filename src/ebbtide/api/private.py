@@ -65,7 +65,7 @@ class PrivateHead:
 def _stop_all() -> None:
     if not _running:
         return
-    from ebbtide.client.session import finish_all
+    from ebbtide.client.live import finish_all
 
     try:
         finish_all()

@@ -5,7 +5,6 @@ caller cannot leave it half updated.
 """
 
 import asyncio
-import atexit
 import concurrent.futures
 import contextlib
 import os
@@ -19,7 +18,7 @@ from typing import Any
 
 import uvloop
 
-from ebbtide.client import inputs
+from ebbtide.client import inputs, live
 from ebbtide.client.callbacks import Callbacks
 from ebbtide.client.future import Future, Hook
 from ebbtide.client.groups import GroupView
@@ -39,9 +38,6 @@ from ebbtide.wire import addresses, handshake
 from ebbtide.wire.memory import SPARE_S
 
 Action = Callable[[], object]
-
-_live: set["Session"] = set()
-_thread = threading.local()
 
 
 class Session:
@@ -238,11 +234,11 @@ class Session:
         return []
 
     def _check_own(self) -> None:
-        if _inherited and self in _inherited:
+        if self in live.inherited:
             self.check_open()
 
     def shutdown(self, wait: bool, cancel_queued: bool = False, abort: bool = False) -> None:
-        if self in _inherited:
+        if self in live.inherited:
             return
         self._refusal = self._refusal or partial(
             RuntimeError, "cannot schedule new futures after shutdown"
@@ -257,7 +253,7 @@ class Session:
     # The client's own thread
 
     def _run(self, token: str, pickles: bool) -> None:
-        _thread.session = self
+        live.this_thread.session = self
         try:
             uvloop.run(self._serve(token, pickles))
         except BaseException as error:
@@ -272,7 +268,7 @@ class Session:
                 for action in self.when_closed:
                     action()
             finally:
-                _live.discard(self)
+                live.sessions.discard(self)
                 self._closed.set()
 
     async def _serve(self, token: str, pickles: bool) -> None:
@@ -288,7 +284,7 @@ class Session:
         if head is not None:
             shell.attach(head, HEAD)
         shell.step()
-        _live.add(self)
+        live.sessions.add(self)
         self._started.set_result(None)
         ending = await shell.exited
         if not ending.planned:
@@ -323,7 +319,7 @@ class Session:
             for _ in range(actions):
                 self._actions.popleft()()
         if forgotten := self._forgotten:
-            self._machine.forget([forgotten.popleft() for _ in range(len(forgotten))])
+            self._machine.links.forget([forgotten.popleft() for _ in range(len(forgotten))])
             if self._expiry is None:
                 self._expire()
         self._before_step()
@@ -434,7 +430,7 @@ class Session:
         if not self._awaiting_quiet:
             self._shell.after_step = None
 
-    def _disown(self) -> None:
+    def disown(self) -> None:
         """In a forked child, which has the sockets but not the thread."""
         self._refusal = partial(
             EbbtideError, "this client belongs to the process that forked this one; make a new one"
@@ -442,40 +438,3 @@ class Session:
         self._awake = True
         for link in self._shell.links.values():
             link.disown()
-
-
-def of_this_thread() -> Session | None:
-    """The client whose result is being unpickled here, if any."""
-    return getattr(_thread, "session", None)
-
-
-def connected_to(address: str) -> Session | None:
-    return next((session for session in list(_live) if session.address == address), None)
-
-
-def interrupted() -> bool:
-    """Whether the program is ending because of Ctrl-C."""
-    return isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
-
-
-def finish_all() -> None:
-    """A script that ends waits for its calls, as with the standard pool."""
-    try:
-        for session in list(_live):
-            session.shutdown(wait=True, abort=interrupted())
-    finally:
-        for session in list(_live):
-            session.shutdown(wait=True, abort=True)
-
-
-_inherited: list[Session] = []  # Kept alive: collecting a loop would disturb the parent's.
-
-
-def _after_fork() -> None:
-    while _live:
-        _inherited.append(session := _live.pop())
-        session._disown()
-
-
-atexit.register(finish_all)
-os.register_at_fork(after_in_child=_after_fork)

@@ -166,7 +166,7 @@ class ClientShell(Shell[ClientMachine]):
         try:
             sock, round_trip_s = await self._reach(command)
         except EbbtideError as error:
-            self.machine.dial_failed(command.node, str(error), self.now())
+            self.machine.links.dial_failed(command.node, str(error), self.now())
         else:
             link = self.attach(sock, command.node)
             link.expect_files()

@@ -41,10 +41,8 @@ class Unfit:
             for task in queue.live() if queue.id in reasons else ():
                 self._fail(task, AuthError(reasons[queue.id]))
 
-    def expire(self, now: float) -> float:
-        """Fail the calls that have waited long enough. Says when to look again."""
-        if now < self.due_at:
-            return self.due_at
+    def expire(self, now: float) -> None:
+        """Fail the calls that have waited long enough."""
         soon, next_at = now + RESTATE_AFTER_S, NEVER
         for queue in self._queues():
             if queue.unfit is None:
@@ -60,7 +58,6 @@ class Unfit:
                 else:
                     next_at = min(next_at, max(due, soon))
         self.due_at = next_at
-        return next_at
 
     def _patience(self, queue: Queue, task: Task) -> float:
         if queue.final:

@@ -5,10 +5,12 @@ restored, and becomes home only when that has worked, so a failed move changes n
 """
 
 from collections import Counter
+from collections.abc import Iterator
 
 from msgspec import structs
 
-from ebbtide.head.membership import PROBE_EVERY_S, Membership
+from ebbtide.head.liveness import PROBE_EVERY_S
+from ebbtide.head.membership import Membership
 from ebbtide.head.owners import Owners
 from ebbtide.head.residents import Resident, Residents
 from ebbtide.model import messages as m
@@ -302,6 +304,10 @@ class Actors(Residents[Actor]):
             if lease in self.by_lease:
                 self.by_lease[lease].move_at = 0.0
 
+    def fences(self) -> Iterator[str]:
+        """The lost nodes that must be known to be dead before an actor restarts."""
+        return (actor.fence for actor in self._fenced.values() if actor.fence)
+
     def decide(self, now: float) -> None:
         while self.membership.resumed:
             for number in self.scheduler.ledger.on_node.get(self.membership.resumed.pop(), ()):
@@ -312,7 +318,6 @@ class Actors(Residents[Actor]):
             del self._fenced[freed.id]
             freed.fence = None
             self._seek(freed, now)
-        self.membership.probe((a.fence for a in self._fenced.values() if a.fence), now)
         self.wake_at = now + PROBE_EVERY_S if self._fenced else NEVER
         self.moving = set()
         for node in self.membership.draining:

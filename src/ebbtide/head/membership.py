@@ -4,9 +4,6 @@ There is one way out. A node drains, says that it is empty and is dismissed; onl
 provider told to stop it, and its record stays until the provider says that it is gone.
 """
 
-import itertools
-from collections.abc import Callable, Iterable
-
 from msgspec import Struct, field, structs
 
 from ebbtide.head.settings import HeadSettings
@@ -18,14 +15,10 @@ from ebbtide.model.status import DrainReport
 from ebbtide.model.virtual import title
 from ebbtide.scaling.fleet import Fleet, Member, Pool, Purpose
 from ebbtide.scheduling.account import Account, Lease
-from ebbtide.scheduling.scheduler import Grant, Scheduler
+from ebbtide.scheduling.scheduler import Scheduler
 
 # How long to wait for a provider to say how a node died, before telling clients without that.
 POST_MORTEM_S = 0.5
-PROBE_EVERY_S = 0.25
-MAX_PROBES = 32  # At a time, in turn.
-# While this many nodes come back between two sweeps, the rest are only waiting their turn.
-RUSH = 32
 # A node with a time limit drains while a call this much longer than usual could still finish.
 DURATION_MARGIN = 1.25
 
@@ -44,13 +37,6 @@ class Session(Struct, eq=False):
     tally: m.Tally = field(default_factory=m.Tally)
 
 
-class Probe(Command):
-    """Try to connect to a node. Answered by `probed`, unless nothing at all is heard."""
-
-    node: str
-    address: str
-
-
 class Departure(Struct):
     node: str
     reason: str
@@ -66,16 +52,12 @@ class Membership:
         self._scheduler = scheduler
         self.settings = settings
         self._commands = commands
-        self._recalls: dict[str, m.Recall] = {}
         self._departures: dict[str, Departure] = {}
-        self._swept_at = self._sweep_at = NEVER
-        self._detached: dict[str, None] = {}
         self._unheard: set[str] = set()
-        self._probe_at = 0.0
-        self._rejoins = 0
         self.epoch = 0
         self.dropped_peers: list[Peer] = []
         self.sessions: dict[str, Session] = {}
+        self.detached: dict[str, None] = {}  # Those that are out of touch.
         self.draining: dict[str, None] = {}
         # Lost nodes that may be serving yet: until when, and where.
         self.unfenced: dict[str, tuple[float, str | None]] = {}
@@ -103,14 +85,12 @@ class Membership:
         if info.id is None:
             member = self._fleet.add(info.type, None, "started by hand", now)
         elif (session := self.sessions.get(info.id)) and session.member.info == info:
-            self._detach(session)
+            self.detach(session)
             session.peer, session.heard_at, session.loans = peer, now, []
             self._scheduler.set_loans(info.id, [])
             self._scheduler.set_reachable(info.id, True)
-            self._rejoins += 1
             self._unheard.discard(info.id)
-            self._detached.pop(info.id)
-            self._recalls.pop(info.id, None)
+            self.detached.pop(info.id)
             return self._timed(session, join.time_left_s, now)
         elif (known := self._fleet.members.get(info.id)) and known.state is NodeState.BOOTING:
             member = known
@@ -125,17 +105,15 @@ class Membership:
         reason = f"booted in {now - member.since:.2f} s" if member.pool else member.reason
         member.info, member.needed_at = structs.replace(info, id=member.id), now
         self._fleet.move(member, NodeState.READY, reason, now)
-        if self.settings.durable:
-            self._commands.append(Probe(member.id, info.address))
         return self._timed(self._seat(member, member.info, peer, now), join.time_left_s, now)
 
     def _timed(self, session: Session, time_left_s: float | None, now: float) -> Session:
         if time_left_s is not None:
             session.expires_at = now + time_left_s
-            self._mind_time_limit(session, now)
+            self.mind_time_limit(session, now)
         return session
 
-    def _mind_time_limit(self, session: Session, now: float) -> None:
+    def mind_time_limit(self, session: Session, now: float) -> None:
         member, ledger = session.member, self._scheduler.ledger
         left = max(0.0, session.expires_at - now - 2 * self.settings.heartbeat_s)
         self._scheduler.set_time_left(member.id, left)
@@ -169,18 +147,18 @@ class Membership:
     def restore(self, member: Member, now: float) -> None:
         """A node from the store is like one whose connection has just broken."""
         if member.info is not None and member.state is not NodeState.STOPPING:
-            self._detach(self._seat(member, member.info, None, now))
+            self.detach(self._seat(member, member.info, None, now))
             self._unheard.add(member.id)
             if member.state is NodeState.DRAINING:
                 self._scheduler.close_node(member.id, resumable=not member.leaving)
                 if not member.returning:
                     self.draining[member.id] = None
 
-    def _detach(self, session: Session) -> None:
+    def detach(self, session: Session) -> None:
         if session.peer is not None:
             self._commands.append(Close(session.peer))
             self.dropped_peers.append(session.peer)
-        session.peer, self._detached[session.member.id] = None, None
+        session.peer, self.detached[session.member.id] = None, None
         self._scheduler.set_reachable(session.member.id, False)
 
     def repeat_drain(self, member: Member, now: float) -> None:
@@ -227,7 +205,7 @@ class Membership:
             if not current or not beat.drain:  # It may have missed an order.
                 self.repeat_drain(member, now)
         if beat.empty and (current or beat.leaving):
-            self._depart(member, "it was drained", now, planned=True)
+            self.depart(member, "it was drained", now, planned=True)
 
     def _serving(self, session: Session, now: float) -> None:
         member = session.member
@@ -247,7 +225,7 @@ class Membership:
         purpose: Purpose = Purpose.STOP,
     ) -> None:
         if member.state is NodeState.BOOTING:
-            self._depart(member, reason, now, planned=True)
+            self.depart(member, reason, now, planned=True)
         elif member.state is not NodeState.STOPPING:
             self._close(member, reason, purpose, now)
             if deadline_s is not None:
@@ -281,40 +259,10 @@ class Membership:
             member.deadline_at = min(member.deadline_at or NEVER, now + deadline_s)
         self.repeat_drain(member, now)
 
-    def lost(self, session: Session, now: float) -> None:
-        """Its connection broke. If it can come back, it is given up only once it is found dead."""
-        if self.settings.durable:
-            self._detach(session)
-            self._probe_at = now if len(self._detached) <= MAX_PROBES else self._probe_at
-        else:
-            self.give_up(session, "its connection closed", now)
-
     def give_up(self, session: Session, reason: str, now: float) -> None:
-        self._depart(session.member, reason, now, planned=False)
+        self.depart(session.member, reason, now, planned=False)
         if session.member.pool is not None:
             self._departures[session.member.id].announce_at = now + POST_MORTEM_S
-
-    def probed(self, node: str, answered: bool, now: float) -> None:
-        """A refusal means death only at an address where the head has reached the node before."""
-        member = self._fleet.members.get(node)
-        if answered and member is not None and not member.probed:
-            member.probed = True
-            self._fleet.changed.add(node)
-        elif not answered:
-            if node in self._detached and self.sessions[node].member.probed:
-                self.give_up(self.sessions[node], "its process has ended", now)
-            if self.unfenced.get(node, (0, None))[1]:
-                del self.unfenced[node]
-
-    def probe(self, suspects: Iterable[str], now: float) -> None:
-        """Try the nodes that are out of touch, and these lost ones."""
-        if now >= self._probe_at:
-            self._probe_at = now + PROBE_EVERY_S
-            places = {node: self.unfenced[node][1] for node in suspects if node in self.unfenced}
-            for node in list(itertools.islice(self._detached, MAX_PROBES)):
-                self._detached[node] = self._detached.pop(node)
-                places[node] = _known_address(self.sessions[node].member)
-            self._commands += (Probe(node, address) for node, address in places.items() if address)
 
     def disown(self, member: Member, reason: str, now: float) -> None:
         """No manager can stop it. If it is alive, it leaves in good order and exits by itself."""
@@ -334,7 +282,7 @@ class Membership:
         if session is not None and reason == m.NEVER_SEEN:
             return  # A head on another machine launched it, so it may only be out of touch.
         if member.state is not NodeState.STOPPING:
-            self._depart(member, reason, now, planned=False)
+            self.depart(member, reason, now, planned=False)
         elif (departure := self._departures.get(member.id)) and departure.announce_at > now:
             departure.reason, departure.announce_at = reason, now
         self._fleet.remove(member, reason, now)
@@ -344,7 +292,7 @@ class Membership:
     def refused(self, node: str, reason: str, now: float) -> None:
         member = self._fleet.members.get(node)
         if member is not None and member.state is NodeState.BOOTING:
-            self._depart(member, reason, now, planned=False)
+            self.depart(member, reason, now, planned=False)
 
     def _close(self, member: Member, reason: str, purpose: Purpose, now: float) -> None:
         if not member.leaving:
@@ -353,7 +301,7 @@ class Membership:
             self._scheduler.close_node(member.id, resumable=not member.leaving)
             self.draining[member.id] = None
 
-    def _depart(self, member: Member, reason: str, now: float, planned: bool) -> None:
+    def depart(self, member: Member, reason: str, now: float, planned: bool) -> None:
         session = self.sessions.pop(member.id, None)
         tally = session.tally if session else m.Tally()
         seconds = now - member.since if member.state is NodeState.DRAINING else 0.0
@@ -366,13 +314,13 @@ class Membership:
             if session.peer is not None:
                 self.dismiss(session.peer, reason, planned)
             self._unheard.discard(member.id)
-            self._detached.pop(member.id, None)
+            self.detached.pop(member.id, None)
             self._scheduler.remove_node(member.id, now)
             self.draining.pop(member.id, None)
             if not planned:
                 self.unfenced[member.id] = (
                     now + self.settings.orphan_timeout,
-                    _known_address(member),
+                    known_address(member),
                 )
         elif not planned and member.pool is not None:
             member.pool.launch_failed(reason, now)
@@ -386,7 +334,7 @@ class Membership:
         self._commands += (Send(peer, m.Dismiss(reason, planned)), Close(peer))
         self.dropped_peers.append(peer)
 
-    # Decisions
+    # For the pass
 
     def confirmed(self, lease: Lease) -> bool:
         return (
@@ -403,65 +351,15 @@ class Membership:
         departure = self._departures.get(node)
         return None if departure is None else f"node {node} was lost: {departure.reason}"
 
-    def propose(self, grants: list[Grant], token_for: Callable[[str], str]) -> None:
-        proposals: dict[str, list[m.Proposal]] = {}
-        for request, leases in grants:
-            for lease in leases:
-                proposal = lease.as_proposal()
-                proposal.lineage, proposal.token = request.lineage, token_for(request.root)
-                proposals.setdefault(lease.node, []).append(proposal)
-        for node, batch in proposals.items():
-            self.tell(node, m.Propose(batch))
-        tenure = self._scheduler.tenure
-        recalls = {
-            node: m.Recall(sorted(leases), sorted(leases & tenure.preempted), tenure.notice_s)
-            for node, leases in self._scheduler.recalls.items()
-        }
-        for node in sorted(self._recalls.keys() | recalls.keys()):
-            if node in self.sessions and recalls.get(node) != self._recalls.get(node):
-                self.tell(node, recalls.get(node) or m.Recall([]))
-        self._recalls = recalls
-
-    def sweep(self, now: float) -> None:
-        """Give up on nodes that are silent, and on launches that are stuck."""
-        interval, timeout = self.settings.heartbeat_s, self.settings.heartbeat_timeout
-        if self._swept_at <= now < self._sweep_at:
-            return
-        # If the head itself was paused, the silence may be its own.
-        paused = now - self._swept_at > 2 * interval
-        rush, self._rejoins, self._swept_at = self._rejoins >= RUSH, 0, now
-        self.unfenced = {node: lost for node, lost in self.unfenced.items() if lost[0] > now}
-        for session in list(self.sessions.values()):
-            if paused or (rush and session.peer is None):
-                session.heard_at = now
-            elif now >= session.heard_at + timeout:
-                self._depart(session.member, f"it was silent for {timeout:g} s", now, planned=False)
-                continue
-            if session.expires_at < NEVER:
-                self._mind_time_limit(session, now)
-        quietest = min((session.heard_at for session in self.sessions.values()), default=NEVER)
-        self._sweep_at = min(
-            now + interval, max(quietest + timeout, now + len(self.sessions) * 1e-5)
-        )
-        for pool in self._fleet.pools.values():
-            for member in pool.having(NodeState.BOOTING):
-                if now - member.since > pool.type.boot_timeout:
-                    reason = f"it did not join within {pool.type.boot_timeout:g} s"
-                    reason += f": {member.delay}" * bool(member.delay)
-                    self._depart(member, reason, now, planned=False)
-
     @property
     def wake_at(self) -> float:
-        return min(
-            0.0 if self.resumed else self._sweep_at,
-            self._probe_at if self._detached else NEVER,
-            *(departure.announce_at for departure in self._departures.values()),
-        )
+        due = (departure.announce_at for departure in self._departures.values())
+        return 0.0 if self.resumed else min(due, default=NEVER)
 
     def take_departures(self, now: float) -> list[Departure]:
         due = [gone for gone in self._departures.values() if gone.announce_at <= now]
         return [self._departures.pop(gone.node) for gone in due]
 
 
-def _known_address(member: Member) -> str | None:
+def known_address(member: Member) -> str | None:
     return member.info.address if member.info and member.probed else None

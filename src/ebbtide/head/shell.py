@@ -7,8 +7,8 @@ import socket
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ebbtide.head.liveness import Probe
 from ebbtide.head.machine import HeadMachine
-from ebbtide.head.membership import Probe
 from ebbtide.head.recorder import Recorder
 from ebbtide.head.records import Commit
 from ebbtide.model.credentials import Principal

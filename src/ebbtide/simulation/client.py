@@ -189,7 +189,7 @@ class SimClient(Process[ClientMachine]):
         if self.network.connect(self, node, address, token):
             self.machine.connected(node, 2 * self.network.latency_s, self.network.now)
         else:
-            self.machine.dial_failed(node, "connection refused", self.network.now)
+            self.machine.links.dial_failed(node, "connection refused", self.network.now)
 
     def _settle(self, task: t.Task, outcome: object) -> None:
         for item in task.handle[slice(*task.call.span or (0, 1))]:

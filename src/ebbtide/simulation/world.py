@@ -6,8 +6,8 @@ from typing import Any
 from msgspec import msgpack
 
 from ebbtide.head import records
+from ebbtide.head.liveness import Probe
 from ebbtide.head.machine import HeadMachine
-from ebbtide.head.membership import Probe
 from ebbtide.head.settings import HeadSettings
 from ebbtide.model import resources
 from ebbtide.model.credentials import Token, user_of

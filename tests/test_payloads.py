@@ -4,6 +4,7 @@ import contextlib
 import functools
 import linecache
 import os
+import random
 import socket
 import sys
 import threading
@@ -16,7 +17,9 @@ import pytest
 from support import echo, run_script, wait_for
 
 import ebbtide
+from ebbtide.wire.huge_pages import HUGE_PAGE_BYTES
 from ebbtide.wire.memory import MAX_REGIONS
+from ebbtide.wire.regions import Region
 
 
 def test_an_exception_arrives_as_itself_and_is_not_retried(client, gate):
@@ -284,3 +287,15 @@ def test_a_worker_lets_go_of_a_large_result_soon_after_it_is_sent(client):
             return any(fd.stat().st_size >= 4_000_000 for fd in files)
 
     wait_for(lambda: not held())
+
+
+def test_a_region_holds_what_was_written_whatever_it_held_before():
+    region, huge, noise = Region.create(), HUGE_PAGE_BYTES, random.Random(0).randbytes(24 * 2**20)
+    for size in (huge - 1, 5 * huge + 3, huge, huge + 1, 11 * huge, 3, 9 * huge - 1):
+        data = noise[-size:]
+        region.resize(size)
+        for offset in range(0, size, step := size // 3 + 1):
+            region.write(offset, [data[offset : offset + step]])
+        assert region.private_view()[:] == data
+    with pytest.raises(ValueError, match="past the end"):
+        region.write(size - 1, [b"ab"])

@@ -2,7 +2,7 @@
 
 payloads   A NumPy array goes to a task, which returns it with one element changed: the median time,
            one call at a time, for 1 KB, 100 KB and 10 MB.
-gigabyte   The same for 1 GB, at the second call.
+gigabyte   The same for 1 GB.
 graphs     300 functions, each made anew and called once. 1,000 tasks whose futures all go to
            one task. A binary tree that adds up 512 leaves, pair by pair. 16 threads that each make
            50 calls, one at a time.
@@ -64,7 +64,7 @@ def payloads(adapter, quick):
 
 def gigabyte(adapter, quick):
     with trial.warm(adapter) as system:
-        yield there_and_back_ms(system, 10**8 if quick else 10**9, 1)
+        yield there_and_back_ms(system, 10**8 if quick else 10**9, 5)
 
 
 def graphs(adapter, quick):

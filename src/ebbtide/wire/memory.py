@@ -40,7 +40,7 @@ class Memory:
             return None
         if region is None:
             self._regions.add(region := Region.create())
-        os.ftruncate(region.fd, parts.size)
+        region.resize(parts.size)
         region.write(0, parts.chunks)
         return region
 

@@ -6,14 +6,19 @@ import os
 import sys
 from collections.abc import Iterable
 
+from ebbtide.wire import huge_pages
+
 # Below this, copying bytes through a socket is as quick, and holds no file open.
 MIN_REGION_BYTES = 1024 * 1024
+# Pages are cleared this many at a time, so that they are still in the cache when they are filled.
+_STRIDE_BYTES = 4 * huge_pages.HUGE_PAGE_BYTES
 
 
 class Region:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self._shared: mmap.mmap | None = None
+        self._size = self._backed = 0  # As its writer set it, and as far as it has pages.
 
     @classmethod
     def create(cls) -> "Region":
@@ -27,12 +32,28 @@ class Region:
     def __len__(self) -> int:
         return os.fstat(self.fd).st_size
 
+    def resize(self, size: int) -> None:
+        os.ftruncate(self.fd, size)
+        self._size, self._backed = size, min(self._backed, size)
+
     def write(self, offset: int, chunks: Iterable[bytes | memoryview]) -> None:
+        """Front to back, and within the size that was set."""
         for chunk in chunks:
             view = memoryview(chunk)
             while view:
-                written = os.pwrite(self.fd, view, offset)
+                if offset >= self._backed:
+                    self._back(offset)
+                written = os.pwrite(self.fd, view[: self._backed - offset], offset)
                 view, offset = view[written:], offset + written
+
+    def _back(self, offset: int) -> None:
+        if offset >= self._size:
+            raise ValueError(f"a write goes past the end of a region of {self._size:,} bytes")
+        start = offset + -offset % huge_pages.HUGE_PAGE_BYTES
+        self._backed = min(start + _STRIDE_BYTES, self._size)
+        end = self._backed - self._backed % huge_pages.HUGE_PAGE_BYTES
+        if sys.platform == "linux" and start < end:
+            huge_pages.back(self.fd, start, end)
 
     def view(self) -> mmap.mmap:
         """The same read-only view each time, so that its pages are mapped once."""

@@ -11,8 +11,8 @@ from ebbtide.simulation.provider import Conduct
 from ebbtide.simulation.world import World, node_type
 
 
-def cluster(conduct=None, **kind):
-    world = World()
+def cluster(conduct=None, settings=None, **kind):
+    world = World(settings=settings)
     manager = world.manage(node_type(**kind), conduct)
     world.run(
         60, until=lambda: len(world.head.machine.membership.sessions) == kind.get("min_nodes", 0)
@@ -328,3 +328,17 @@ def test_an_absurd_duration_in_a_demand_does_not_stop_the_head():
     other.happen(other.machine.send, HEAD, m.Demand([want]))
     world.run(1)
     assert len(states(world)) == 3
+
+
+def test_leases_granted_twice_during_a_restart_buy_no_node():
+    world, _, client = cluster(None, HeadSettings(durable=True), min_nodes=2, max_nodes=3, cpu=1)
+    client.submit(1000, retries=0)
+    world.run(1)
+    [late] = [node for node in world.nodes.values() if node.running]
+    world.head.crash()
+    late.pause(world.head_downtime_s + 2)  # Meanwhile its call is given a lease on the other node.
+    world.run(60, until=lambda: world.head.alive and world.head.machine.scheduler.ledger.leases)
+    queued = client.submit(5, priority=-1)
+    world.run(60, until=lambda: not world.head.machine.membership.recovering)
+    finish(world, queued)
+    assert len(world.joined) == 2

@@ -122,9 +122,9 @@ def test_commands_confined_tokens_and_a_restart(standing, gate):
         head.kill()
         head.wait()
         standing.head()
-        assert settled(admin, "risk", 2) == nodes and alice.submit(where).result() in nodes
         gate.open()
         future.result()
+        assert settled(admin, "risk", 2) == nodes and alice.submit(where).result() in nodes
     stale = standing.run("cluster", "update", "risk", "--nodes", "local=1", "--revision", "7")
     assert stale.returncode == 1 and "stale" in stale.stderr
     assert "local 2 to 3" in standing.run("cluster", "list").stdout

@@ -10,7 +10,7 @@ from ebbtide.model.virtual import DEFAULT, VirtualCluster, title
 from ebbtide.scaling import autoscaler
 from ebbtide.scaling.consolidation import CHECK_EVERY_S
 from ebbtide.scaling.fleet import Fleet, Member, Purpose
-from ebbtide.scaling.outlook import Holds, Outlook, Plan
+from ebbtide.scaling.outlook import SETTLE_S, Holds, Outlook, Plan
 from ebbtide.scaling.supply import LEND_AFTER_S, Census, Option, Source, Supply
 from ebbtide.scheduling.request import Request
 from ebbtide.scheduling.scheduler import Scheduler
@@ -27,6 +27,7 @@ class Scaler:
         self._scheduler = scheduler
         self._membership = membership
         self._consolidate_at, self._planned_at = 0.0, -NEVER
+        self._settled_at = -NEVER
         self.supplies: dict[str, list[Supply]] = {}  # As the last plan saw them.
         self.wake_at = NEVER
 
@@ -45,6 +46,12 @@ class Scaler:
             return
         self.wake_at, self.supplies, self._planned_at = NEVER, {}, now
         if self._membership.recovering:
+            self._settled_at = NEVER
+            return
+        # A call on a node that came back late may have been given a second lease, which soon ends.
+        self._settled_at = min(self._settled_at, now + SETTLE_S)
+        if now < self._settled_at:
+            self.wake_at = self._settled_at
             return
         waiting: dict[str, list[Collection[Request]]] = {}
         for line in self._scheduler.lines.values():

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 
 import psutil
@@ -37,6 +38,29 @@ def test_s31_a_poison_task(client, gate):
 def test_an_exit_code_is_named(client):
     with pytest.raises(ebbtide.WorkerLost, match=r"after 4 attempts.*exited with code 7"):
         client.submit(os._exit, 7).result()
+
+
+def start_daemons():
+    """A child in a session of its own, its child, and an orphan with an empty environment."""
+    quiet = {"stdout": subprocess.PIPE, "start_new_session": True, "env": {}}
+    family = subprocess.Popen(["/bin/sh", "-c", "/bin/sleep 600 & echo $!; wait"], **quiet)
+    orphan = subprocess.run(["/bin/sh", "-c", "/bin/sleep 600 >/dev/null 2>&1 & echo $!"], **quiet)
+    return [family.pid, int(family.stdout.readline()), int(orphan.stdout)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt others")
+def test_daemons_end_with_their_worker_and_no_sooner(start):
+    class Host:
+        start = staticmethod(start_daemons)
+
+    _, client = start(1, cpu=1)
+    first, second = client.actor(Host), client.actor(Host)
+    doomed, spared = first.start().result(), second.start().result()
+    client.kill(first)
+    wait_for(lambda: not any(map(alive, doomed)))
+    assert all(map(alive, spared))
+    os.kill(client.nodes()[0].pid, signal.SIGKILL)
+    wait_for(lambda: not any(map(alive, spared)))
 
 
 def test_a_killed_node_costs_a_retry_and_takes_its_processes_with_it(start, gate):

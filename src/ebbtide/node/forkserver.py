@@ -19,6 +19,7 @@ from typing import NoReturn
 from ebbtide.model import messages as m
 from ebbtide.model.exits import describe_exit
 from ebbtide.model.habitat import Habitat
+from ebbtide.node import strays
 from ebbtide.node.board import Board
 from ebbtide.wire import archives, tokens
 from ebbtide.wire.channel import Channel
@@ -82,6 +83,7 @@ class _Server:
 
     def serve(self, preload: list[str]) -> None:
         tokens.scrub(tokens.TOKEN_VARIABLE)  # Tasks inherit it.
+        strays.adopt()
         for module in ("ebbtide.node.worker", *preload):  # While the node is joining.
             importlib.import_module(module)
         gc.freeze()  # So that collections in workers leave the inherited pages shared.
@@ -102,6 +104,9 @@ class _Server:
                 kill_tree(pid)
             for pid in self._workers:
                 os.waitpid(pid, 0)
+            while killed := strays.kill(()):
+                for pid in killed:
+                    os.waitpid(pid, 0)
             archives.discard(Path(self._habitat.uploads))
 
     def _obey(self, message: m.ForkWorker | m.KillWorker | m.Listening) -> None:
@@ -130,6 +135,7 @@ class _Server:
         from ebbtide.node.worker import Worker
 
         os.setpgid(0, 0)
+        strays.mark()
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         # Slurm and systemd give their notice to every process of a node, and calls must outlive it.
@@ -144,14 +150,15 @@ class _Server:
         Worker(socket.socket(fileno=sock), tickets, self._board, cell, self._habitat).serve()
 
     def _reap(self) -> None:
-        while self._workers:
-            pid, status = os.waitpid(-1, os.WNOHANG)
-            if not pid:
-                return
-            kill_tree(pid)
-            worker = self._workers.pop(pid)
-            del self._pids[worker]
-            self._tell(m.WorkerEnded(worker, describe_exit(os.waitstatus_to_exitcode(status))))
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = ended
+                if worker := self._workers.pop(pid, None):
+                    kill_tree(pid)
+                    del self._pids[worker]
+                    how = describe_exit(os.waitstatus_to_exitcode(status))
+                    self._tell(m.WorkerEnded(worker, how))
+        strays.kill(self._workers)
 
     def _tell(self, message: m.Message) -> None:
         self._channel.sock.sendall(frame(message))

@@ -7,7 +7,7 @@ import os
 import time
 
 import pytest
-from support import echo
+from support import Counter, echo
 
 from ebbtide.client import trace
 
@@ -49,7 +49,8 @@ def test_each_call_is_a_slice_on_its_worker(client, tmp_path):
     assert (spun["worker"], spun["dur"] >= 20_000) == (f"worker {pid}", True)
     assert spun["node"] in {node.id for node in client.nodes()}
     assert failed["args"]["raised"] and not spun["args"]["raised"]
-    assert sum(s["args"]["items"] for s in found if s["name"] == "abs") == 1000
+    chunks = [s["args"] for s in found if s["name"] == "abs"]
+    assert sum(chunk["items"] for chunk in chunks) == 1000 and "raised" not in chunks[0]
     assert {s["name"] for s in found} == {"spin", "abs", "int"}
 
 
@@ -60,7 +61,20 @@ def test_calls_that_overlap_get_a_row_each(client, tmp_path):
             call.result()
     client.kill(actor)
     assert len({s["tid"] for s in slices(path) if s["name"] == "meet"}) == 3
-    assert all(a["worker"] == b["worker"] for a, b in itertools.pairwise(slices(path)))
+    assert {s["worker"].split()[0] for s in slices(path)} == {actor._id}
+
+
+def test_no_slices_overlap_on_a_row(client, tmp_path):
+    actor = client.options(concurrency=4).actor(Counter)
+    calls = [actor.run(spin) for _ in range(8)]
+    calls[0].result()  # So that others are running when the trace begins.
+    with client.trace(path := tmp_path / "run.json"):
+        calls += [actor.run(spin) for _ in range(8)] + [client.submit(abs, n) for n in range(500)]
+        assert not any(call.exception() for call in calls)
+    client.kill(actor)
+    found = sorted(slices(path), key=lambda s: (s["tid"], s["ts"]))
+    neighbours = [(a, b) for a, b in itertools.pairwise(found) if a["tid"] == b["tid"]]
+    assert len(neighbours) > 400 and all(a["ts"] + a["dur"] <= b["ts"] for a, b in neighbours)
 
 
 def test_a_trace_is_written_though_the_run_fails_and_says_what_it_left_out(

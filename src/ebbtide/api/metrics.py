@@ -69,7 +69,7 @@ def _of_work(head: HeadMachine) -> Iterator[Metric]:
     yield _gauge("waiting_requests", "Requests that wait for room.", len(scheduler.waiting))
     yield _gauge("infeasible_requests", "Requests that nothing can fit.", len(scheduler.infeasible))
     yield _gauge("leases", "Leases of tasks, actors and bundles.", len(scheduler.ledger.leases))
-    yield _gauge("clients", "Connected clients, nested ones included.", len(head.owners))
+    yield _gauge("clients", "Clients, commands and dashboards connected.", len(head.owners))
     yield _gauge("actors", "Actors, with one for each job that has started.", len(head.actors.all))
     yield _gauge("groups", "Placement groups, placed or not.", len(head.groups.all))
     yield _gauge("unfinished_jobs", "Jobs that wait or run.", len(head.jobs.unfinished))

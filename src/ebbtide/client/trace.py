@@ -21,7 +21,8 @@ class _Span(Struct, gc=False):
     started_at: float  # By its node's clock.
     seconds: float
     title: str
-    items: int
+    actor: str | None
+    items: int  # For a chunk of a map, and otherwise 0.
     attempt: int
     raised: bool
     queued_at: float
@@ -39,10 +40,20 @@ class Trace:
             if len(self._spans) >= MAX_CALLS:
                 self.dropped += 1
             elif task.lane is not None:
-                node, raised = task.lane.node.id, done.outcome is Outcome.RAISED
-                ran = node, done.pid, done.started_at, done.seconds, task.values[0].title
+                node = task.lane.node.id
                 self._spans.append(
-                    _Span(*ran, done.items or 1, task.call.attempt, raised, task.queued_at)
+                    _Span(
+                        node=node,
+                        pid=done.pid,
+                        started_at=done.started_at,
+                        seconds=done.seconds,
+                        title=task.values[0].title,
+                        actor=task.terms.actor,
+                        items=done.items,
+                        attempt=task.call.attempt,
+                        raised=done.outcome is Outcome.RAISED,
+                        queued_at=task.queued_at,
+                    )
                 )
                 # The result that came back quickest says best how the two clocks differ.
                 offset = now - done.started_at - done.seconds
@@ -67,20 +78,22 @@ class Trace:
                         row = heapq.heappop(free_at)[1]
                     else:
                         place = {"pid": process, "tid": (row := next(rows))}
-                        name = {"name": f"worker {pid}"}
+                        name = {"name": f"{span.actor or 'worker'} {pid}"}
                         yield {"ph": "M", "name": "thread_name", **place, "args": name}
                     heapq.heappush(free_at, (span.started_at + span.seconds, row))
                     yield {"ph": "X", "pid": process, "tid": row, **self._slice(span)}
 
     def _slice(self, span: _Span) -> dict[str, Any]:
         started_at = span.started_at + self._offsets[span.node]
-        details = {"items": span.items, "attempt": span.attempt, "raised": span.raised}
+        # An item's error is among its chunk's results, which are not opened here.
+        details = {"items": span.items} if span.items else {"raised": span.raised}
+        waited_s = round(max(0.0, started_at - span.queued_at), 6)
         began_at = max(started_at, self._began_at)  # It may have been running already.
         return {
             "name": span.title,
             "ts": round((began_at - self._began_at) * _US, 3),
             "dur": round(max(0.0, started_at + span.seconds - began_at) * _US, 3),
-            "args": details | {"waited_s": round(max(0.0, started_at - span.queued_at), 6)},
+            "args": details | {"attempt": span.attempt, "waited_s": waited_s},
         }
 
 

@@ -2,6 +2,7 @@ import asyncio
 import http.client
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -53,8 +54,8 @@ def page(browser):
     assert errors == []
 
 
-def serve(standing, listen="127.0.0.1:0"):
-    head = standing.head(None, "--dashboard", "--dashboard-listen", listen)
+def serve(standing, listen="127.0.0.1:0", config=None):
+    head = standing.head(config, "--dashboard", "--dashboard-listen", listen)
     return head, head.stderr.readline().split(" is at ")[1].strip()
 
 
@@ -130,10 +131,10 @@ def test_sessions_are_bounded_and_close_when_idle(shared_cluster, monkeypatch):
         sweeping = asyncio.create_task(known.close_idle_forever())
         await asyncio.to_thread(wait_for, lambda: second.closed)
         sweeping.cancel()
-        return len(known)
+        return first.closed and second.closed
 
     with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(asyncio.run, visit()).result() == 0
+        assert thread.submit(asyncio.run, visit()).result()
 
 
 def test_it_ends_with_its_owner_even_if_a_forked_child_lives(shared_cluster, tmp_path):
@@ -232,10 +233,43 @@ def test_the_head_enforces_roles_and_revocation(standing, page):
         refusal = request(url, "/api/drain", reader, json.dumps({"node": node.id}))
         assert (refusal.status, "needs an admin" in refusal.text) == (403, True)
         assert client.nodes()[0].state == "ready"
-        assert json.loads(request(url, "/api/overview", standing.token).text)["clients"] == 1
     standing.run("token", "revoke", "rita")
     expect(page.get_by_label("Token")).to_be_visible()
     expect(page.locator("main")).to_be_hidden()
+
+
+@pytest.mark.filterwarnings("ignore::ebbtide.SchedulingWarning")
+def test_teams_groups_gpus_and_memory_as_all_and_as_one_team_see_them(standing, page):
+    types = "".join(
+        f'[[manager]]\nname = "{name}"\ncpu = 2\ngpu = {gpu}\nmemory = "2TiB"\nmax_nodes = 1\n'
+        for name, gpu in (("cards", 2), ("plain", 0))
+    )
+    _, url = serve(standing, config=types + 'python = "/no/such/python"')
+    with standing.client() as admin:
+        admin.virtual_clusters.create("ml", {"cards": 1}, lend=True)
+        admin.virtual_clusters.create("risk", {"plain": 1})
+    mia = standing.create_token("mia", "user", "--cluster", "ml")
+    with standing.client(mia) as team, team.group([{"gpu": 0.5, "memory": "512GiB"}]) as group:
+        assert group.wait(PATIENCE_S)
+        team.jobs.submit(["sh", "-c", "echo hi"], folder=None)
+        page.goto(f"{url}#token={standing.create_token('wall', 'read-only')}")
+        clusters = page.locator("#virtual_clusters tbody tr")
+        expect(clusters).to_contain_text(["1 plain short", "cards: 1 to 1lends100none"])
+        expect(page.locator("#groups tbody tr")).to_have_text(f"{group.id}miapack1 of 1ready")
+        expect(page.locator("#tallies")).to_contain_text("0.5 / 2")
+        expect(page.locator("#jobs .command")).to_have_text("sh -c 'echo hi'")
+        assert page.locator("[data-log]").count() == 0
+        page.get_by_label("Resource").select_option("gpu")
+        expect(page.locator("#legend")).to_contain_text("Capacity 2In use 0.5")
+        page.get_by_label("Resource").select_option("memory")
+        expect(page.locator("#chart text")).to_contain_text(["512 GiB", "1.5 TiB", "2 TiB"])
+
+        page.goto(f"{url}#token={mia}")
+        expect(page.locator("#who")).to_have_text("mia (user) in ml")
+        expect(page.locator("[data-log]")).to_have_count(1)
+        assert not re.search("risk|plain|Launches|so far", page.locator("main").inner_text())
+        drawn = "document.querySelector('#chart .used').getBBox().width"
+        wait_for(lambda: page.evaluate(drawn) > 10, "the page to gather a history")
 
 
 def test_the_page_says_when_it_is_stale_and_recovers(standing, page):

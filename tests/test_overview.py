@@ -1,7 +1,7 @@
 """The head's figures at a glance, on a virtual clock and on real processes."""
 
 import pytest
-from support import wait_for
+from support import Counter, wait_for
 from test_decisions import cluster, finish, fixed
 
 from ebbtide.head.meter import MAX_SAMPLES
@@ -43,6 +43,7 @@ def test_an_overview_puts_trouble_first_and_shows_a_team_only_its_own(start, gat
     own = team.overview()
     assert (own.now.nodes, own.now.used["cpu"], own.spending.node_seconds) == (1, 1, 0)
     assert {event.virtual_cluster for event in own.events} == {"red"}
+    assert (own.virtual_cluster, own.clients, own.now.launches) == ("red", 1, 0)
     assert "limit of 1" in own.waiting[0].reason
     admin.drain(busy := own.nodes[0].node.id)
     whole = admin.overview(rows=1)
@@ -51,3 +52,29 @@ def test_an_overview_puts_trouble_first_and_shows_a_team_only_its_own(start, gat
     gate.open()
     for future in held:
         future.result()
+
+
+def test_virtual_clusters_are_cut_and_counted_with_those_that_lack_nodes_first(standing):
+    standing.head(
+        '[[manager]]\nname = "good"\ncpu = 1\n[[manager]]\nname = "bad"\npython = "/no/such/python"'
+    )
+    with standing.client() as admin:
+        admin.virtual_clusters.create("full", {"good": 1})
+        admin.virtual_clusters.create("short", {"bad": 1})
+        wait_for(lambda: admin.virtual_clusters.get("full").members)
+        found = admin.overview(rows=1)
+        assert [(c.name, c.shortfall) for c in found.virtual_clusters] == [("short", {"bad": 1})]
+        assert found.counts["virtual_clusters"] == 2
+    with standing.client(virtual_cluster="full") as team:
+        assert [c.members for c in team.overview().virtual_clusters] == [1]
+        for listing in (team.overview(), team.status()):
+            assert [manager.name for manager in listing.managers] == ["good"]
+
+
+def test_only_clients_that_have_asked_for_work_are_counted(start):
+    local, watcher = start(1, cpu=1)
+    calling, acting, _ = (local.client() for _ in range(3))
+    assert watcher.overview().clients == 0
+    calling.submit(abs, 1).result()
+    acting.actor(Counter).add(1).result()
+    assert watcher.overview().clients == watcher.status().clients == calling.overview().clients == 2

@@ -14,12 +14,17 @@ Level = Literal["debug", "info", "warning", "error"]
 log = logging.getLogger("ebbtide")
 
 
+def printable(text: str) -> str:
+    """With control codes, and the marks that reverse text, spelled out as Python writes them."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         """A reason from a provider or a peer can neither forge a line nor steer the terminal."""
-        return "".join(
-            c if c.isprintable() else repr(c)[1:-1] for c in super().formatMessage(record)
-        )
+        return printable(super().formatMessage(record))
 
 
 def _formatter(form: Format) -> logging.Formatter:

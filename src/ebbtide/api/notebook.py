@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ebbtide.model import messages as m
 from ebbtide.model.errors import EbbtideError
-from ebbtide.model.overview import Overview
-from ebbtide.model.resources import MEMORY, format_size
+from ebbtide.model.overview import Overview, format_amount
 
 if TYPE_CHECKING:
     from ebbtide.client.session import Session
@@ -28,7 +27,7 @@ def cluster(title: str, session: Session) -> str:
         return _card(title, _line(found))
     now = found.now
     resources = [
-        (name, *(_amount(name, of.get(name, 0)) for of in (now.used, now.total, now.wanted)))
+        (name, *(format_amount(name, of.get(name, 0)) for of in (now.used, now.total, now.wanted)))
         for name in now.total | now.wanted
     ]
     nodes = [(t.type, t.state, t.virtual_cluster or "default", t.nodes) for t in found.tallies]
@@ -50,8 +49,11 @@ def group_state(session: Session | None, group: str) -> str:
 def group(
     title: str, state: str, bundles: Sequence[Mapping[str, float]], nodes: Sequence[str | None]
 ) -> str:
+    def resources(bundle: Mapping[str, float]) -> str:
+        return ", ".join(f"{name} {format_amount(name, n)}" for name, n in bundle.items())
+
     rows = [
-        (number, ", ".join(f"{name} {_amount(name, n)}" for name, n in bundle.items()), node or "")
+        (number, resources(bundle), node or "")
         for number, (bundle, node) in enumerate(zip(bundles, nodes, strict=False))
     ]
     return _card(title, _line(state), _table(("Bundle", "Resources", "Node"), rows))
@@ -67,10 +69,6 @@ def _ask(session: Session, kind: type, question: Callable[..., m.Question], *fie
         return f"Cut off: {error}."
     except RuntimeError:
         return "Closed."
-
-
-def _amount(name: str, amount: float) -> str:
-    return format_size(amount) if name == MEMORY else f"{amount:,g}"
 
 
 def _card(title: str, *parts: str) -> str:

@@ -6,6 +6,7 @@ def main() -> None:
     import sys
 
     gc.disable()  # Imports make no garbage, and looking for some takes a tenth of a listing's time.
+    from ebbtide.api.logs import printable
     from ebbtide.cli.commands import app
     from ebbtide.model.errors import EbbtideError
 
@@ -14,8 +15,6 @@ def main() -> None:
     try:
         app(prog_name="ebbtide")
     except (EbbtideError, ValueError, OSError) as error:
-        from ebbtide.cli.terminal import printable
-
         sys.exit("\n".join(map(printable, f"ebbtide: {error}".split("\n"))))
     finally:
         gc.freeze()  # Nor is there any use in collecting on the way out.

@@ -7,6 +7,7 @@ from typer import Option
 
 from ebbtide.cli import options
 from ebbtide.cli.options import DEFAULT_ADDRESS, Address, Json, Rows, StateDir, examples
+from ebbtide.model.overview import ClusterSummary
 from ebbtide.model.virtual import RECLAIM_S
 
 if TYPE_CHECKING:
@@ -119,4 +120,5 @@ def _show(found: Any, json: bool, rows: int = 1) -> None:
         terminal.as_json(found)
     else:
         listing = found if isinstance(found, list) else [found]
-        terminal.show(render.clusters(listing, "No virtual clusters.").first(rows))
+        first = [ClusterSummary.of(cluster) for cluster in listing[:rows]]
+        terminal.show(render.clusters(first, len(listing), "No virtual clusters."))

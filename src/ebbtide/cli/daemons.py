@@ -7,12 +7,13 @@ import typer
 from typer import Option
 
 from ebbtide.api import logs
-from ebbtide.cli.options import DEFAULT_ADDRESS, Address, StateDir, pairs
+from ebbtide.cli.options import DEFAULT_ADDRESS, Address, StateDir, examples, pairs
 from ebbtide.model.errors import ConfigError, EbbtideError
 from ebbtide.wire import addresses, tokens
 
 app = typer.Typer()
 
+Config = Annotated[Path | None, Option(help="A TOML file of node types.")]
 LogFormat = Annotated[
     logs.Format,
     Option(envvar="EBBTIDE_LOG_FORMAT", case_sensitive=False, help="Of the log, on stderr."),
@@ -22,30 +23,29 @@ LogLevel = Annotated[
     Option(envvar="EBBTIDE_LOG_LEVEL", case_sensitive=False, help="The least that is logged."),
 ]
 
-HEAD_EXAMPLES = """\b
-Examples:
-  ebbtide head --dashboard
-  ebbtide head --config head.toml --listen 0.0.0.0:7711
-  ebbtide head --metrics 127.0.0.1:7713 --log-format json"""
-NODE_EXAMPLES = """\b
-Examples:
-  ebbtide node --cpu 4 --memory 16GiB
-  ebbtide node --address head.example.org:7711 --label zone=a
-  ebbtide node --type licensed --resource licence=2"""
-MANAGER_EXAMPLES = """\b
-Examples:
-  ebbtide manager --config slurm.toml --address head.example.org:7711
-  ebbtide manager --config head.toml --name batch --log-level debug
-  ebbtide manager check --config head.toml"""
-CHECK_EXAMPLES = """\b
-Examples:
-  ebbtide manager check --config head.toml
-  ebbtide manager check --config head.toml --name batch"""
+HEAD_EXAMPLES = examples(
+    "head --dashboard",
+    "head --config head.toml --listen 0.0.0.0:7711",
+    "head --metrics 127.0.0.1:7713 --log-format json",
+)
+NODE_EXAMPLES = examples(
+    "node --cpu 4 --memory 16GiB",
+    "node --address head.example.org:7711 --label zone=a",
+    "node --type licensed --resource licence=2",
+)
+MANAGER_EXAMPLES = examples(
+    "manager --config slurm.toml --address head.example.org:7711",
+    "manager --config head.toml --name batch --log-level debug",
+    "manager check --config head.toml",
+)
+CHECK_EXAMPLES = examples(
+    "manager check --config head.toml", "manager check --config head.toml --name batch"
+)
 
 
 @app.command(epilog=HEAD_EXAMPLES)
 def head(
-    config: Annotated[Path | None, Option(help="A TOML file of node types.")] = None,
+    config: Config = None,
     listen: Annotated[
         str, Option(metavar="HOST:PORT", help="For nodes and clients.")
     ] = DEFAULT_ADDRESS,
@@ -158,7 +158,7 @@ Names = Annotated[
 @manager_app.callback(invoke_without_command=True, epilog=MANAGER_EXAMPLES)
 def manager(
     context: typer.Context,
-    config: Annotated[Path | None, Option(help="A TOML file of node types.")] = None,
+    config: Config = None,
     name: Names = None,
     address: Address = DEFAULT_ADDRESS,
     state_dir: StateDir = None,
@@ -177,7 +177,7 @@ def manager(
 @manager_app.command(epilog=CHECK_EXAMPLES)
 def check(
     context: typer.Context,
-    config: Annotated[Path | None, Option(help="A TOML file of node types.")] = None,
+    config: Config = None,
     name: Names = None,
     listen: Annotated[
         str | None,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
+from ebbtide.api.logs import printable
 from ebbtide.cli import options
 from ebbtide.cli.options import DEFAULT_ADDRESS, Address, Json, Rows, StateDir, examples
 from ebbtide.model.status import Job
@@ -63,12 +64,10 @@ def list_all(
 ) -> None:
     """Show the jobs, and why any is waiting. The latest unfinished ones come first."""
     from ebbtide.cli import render, terminal
-    from ebbtide.model.messages import GetOverview
-    from ebbtide.model.overview import Overview
 
     if json:
         return terminal.as_json(_jobs(address, state_dir).list())
-    cluster = options.ask(address, state_dir, Overview, GetOverview, rows)
+    cluster = options.overview(address, state_dir, rows)
     return terminal.show(render.jobs(cluster.jobs, cluster.counts["jobs"], "No jobs."))
 
 
@@ -100,8 +99,6 @@ def stop(job: JobId, address: Address = DEFAULT_ADDRESS, state_dir: StateDir = N
 
 
 def _ending(job: Job) -> str:
-    from ebbtide.cli.terminal import printable
-
     return printable(f"{job.id} {job.state}: {job.reason}")
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from ebbtide.model.overview import MAX_ROWS
+from ebbtide.model.overview import MAX_ROWS, Overview
 from ebbtide.wire import tokens
 from ebbtide.wire.addresses import DEFAULT_PORT
 
@@ -56,6 +56,13 @@ def connect(address: str, state_dir: Path | None, cluster: str | None = None) ->
 
 def ask(address: str, state_dir: Path | None, kind: Any, *question: Any) -> Any:
     return connect(address, state_dir).ask(kind, *question).result()
+
+
+def overview(address: str, state_dir: Path | None, rows: int, match: str = "") -> Overview:
+    from ebbtide.model.messages import GetOverview
+
+    found: Overview = ask(address, state_dir, Overview, GetOverview, rows, False, match)
+    return found
 
 
 def pairs(texts: list[str] | None, option: str, convert: Any, form: str = "NAME=VALUE") -> Any:

@@ -4,9 +4,9 @@ import shlex
 from collections.abc import Mapping
 
 from ebbtide.cli.terminal import Listing, shorten
-from ebbtide.model.overview import Overview, Tally
-from ebbtide.model.resources import CPU, GPU, MEMORY, format_size
-from ebbtide.model.status import DrainReport, Job, Manager, Node, Token, VirtualCluster
+from ebbtide.model.overview import ClusterSummary, Overview, Tally, format_amount
+from ebbtide.model.resources import CPU, GPU, MEMORY
+from ebbtide.model.status import DrainReport, Job, Manager, Node, Token
 
 _TITLES = {CPU: "CPU", GPU: "GPU", MEMORY: "Memory"}
 _BAR_CHARACTERS = 20
@@ -38,19 +38,20 @@ def tokens(listing: list[Token]) -> Listing:
     return Listing(("Name", "Role", "Weight", "Confined to"), rows)
 
 
-def clusters(listing: list[VirtualCluster], otherwise: str = "") -> Listing:
-    def notes(cluster: VirtualCluster) -> str:
+def clusters(listing: list[ClusterSummary], total: int = 0, otherwise: str = "") -> Listing:
+    def notes(cluster: ClusterSummary) -> str:
         found = ["divisible"] * cluster.divisible + ["lends"] * cluster.lend
-        found += [f"{len(cluster.lent)} lent"] * bool(cluster.lent)
-        found += [f"{len(cluster.borrowed)} borrowed"] * bool(cluster.borrowed)
+        found += [f"{cluster.lent:,} lent"] * bool(cluster.lent)
+        found += [f"{cluster.borrowed:,} borrowed"] * bool(cluster.borrowed)
         found += (f"{count} {kind} short" for kind, count in cluster.shortfall.items())
         return ", ".join(found) + f": {cluster.reason}" * bool(cluster.reason)
 
-    def quotas(cluster: VirtualCluster) -> str:
+    def quotas(cluster: ClusterSummary) -> str:
         return ", ".join(f"{kind} {low} to {high}" for kind, (low, high) in cluster.nodes.items())
 
-    rows = [(c.name, f"{len(c.members):,}", quotas(c), str(c.revision), notes(c)) for c in listing]
-    return Listing(("Virtual cluster", "Nodes", "Limits", "Revision", "Notes"), rows, 0, otherwise)
+    rows = [(c.name, f"{c.members:,}", quotas(c), str(c.revision), notes(c)) for c in listing]
+    headings = "Virtual cluster", "Nodes", "Limits", "Revision", "Notes"
+    return Listing(headings, rows, total, otherwise)
 
 
 def jobs(listing: list[Job], total: int = 0, otherwise: str = "") -> Listing:
@@ -63,16 +64,17 @@ def jobs(listing: list[Job], total: int = 0, otherwise: str = "") -> Listing:
 
 def totals(cluster: Overview) -> list[str]:
     now, spent = cluster.now, cluster.spending
-    counts = {"node": now.nodes, "client": cluster.clients}
+    counts = {"node": now.nodes, "active client": cluster.clients}
     counts |= {kind: n for kind in ("actor", "group", "job") if (n := cluster.counts[f"{kind}s"])}
     listed = ", ".join(f"{n:,} {kind}{'s' * (n != 1)}" for kind, n in counts.items())
-    lines = [f"{listed}. Up for {_duration(now.seconds)}."]
+    place = f" in virtual cluster {cluster.virtual_cluster}" * bool(cluster.virtual_cluster)
+    lines = [f"{listed}{place}. Up for {_duration(now.seconds)}."]
     for name, title in _TITLES.items():
         used, total, wanted = (of.get(name, 0) for of in (now.used, now.total, now.wanted))
         if total or wanted:
             bar = "|" * round(_BAR_CHARACTERS * used / total) if total else ""
             line = f"{title:6} [{bar:{_BAR_CHARACTERS}}] {_part(name, used, total) or 0} in use"
-            lines.append(line + f", {_amount(name, wanted)} wanted" * bool(wanted))
+            lines.append(line + f", {format_amount(name, wanted)} wanted" * bool(wanted))
     if spent.node_seconds:
         idle = spent.idle_node_seconds / spent.node_seconds
         line = f"So far {spent.node_seconds / 3600:,.2f} node-hours, {idle:.0%} idle"
@@ -107,7 +109,7 @@ def nodes(cluster: Overview) -> Listing:
     def row(node: Node) -> tuple[str, ...]:
         free = ", ".join(
             _part(name, node.free[name], total) + f" {name}" * (name != MEMORY)
-            for name, total in node.total.items()
+            for name, total in sorted(node.total.items(), key=lambda item: item[0] == MEMORY)
             if total
         )
         labels = " ".join(f"{key}={value}" for key, value in node.labels.items())
@@ -156,11 +158,7 @@ def events(cluster: Overview) -> Listing:
 
 
 def _part(name: str, some: float, total: float) -> str:
-    return f"{_amount(name, some)}/{_amount(name, total)}" if total else ""
-
-
-def _amount(name: str, amount: float) -> str:
-    return format_size(amount) if name == MEMORY else f"{round(amount, 2):,.12g}"
+    return f"{format_amount(name, some)}/{format_amount(name, total)}" if total else ""
 
 
 def _duration(seconds: float) -> str:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
+from ebbtide.api.logs import printable
+
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
 
@@ -23,13 +25,6 @@ class Listing(NamedTuple):
 
     def first(self, count: int) -> "Listing":
         return self._replace(rows=self.rows[:count], total=max(self.total, len(self.rows)))
-
-
-def printable(text: str) -> str:
-    """With control codes, and the marks that reverse text, spelled out as Python writes them."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def shorten(text: str, most: int) -> str:

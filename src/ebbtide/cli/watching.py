@@ -15,6 +15,7 @@ from ebbtide.cli.options import (
     ask,
     connect,
     examples,
+    overview,
 )
 
 app = typer.Typer()
@@ -34,15 +35,14 @@ def status(
 ) -> None:
     """Show totals, nodes, actors, groups, jobs and what waits. --json has every row."""
     from ebbtide.cli import render, terminal
-    from ebbtide.model.messages import GetOverview, GetStatus
-    from ebbtide.model.overview import Overview
+    from ebbtide.model.messages import GetStatus
     from ebbtide.model.status import Status
 
     if json and match:
         raise typer.BadParameter("--json lists every node; try `why --json`", param_hint="--match")
     if json:
         return terminal.as_json(ask(address, state_dir, Status, GetStatus))
-    cluster = ask(address, state_dir, Overview, GetOverview, rows, False, match)
+    cluster = overview(address, state_dir, rows, match)
     return terminal.show(
         render.totals(cluster),
         render.tallies(cluster).first(rows),
@@ -50,7 +50,7 @@ def status(
         render.nodes(cluster),
         render.actors(cluster),
         render.groups(cluster),
-        render.clusters(cluster.virtual_clusters).first(rows),
+        render.clusters(cluster.virtual_clusters, cluster.counts["virtual_clusters"]),
         render.jobs(cluster.jobs, cluster.counts["jobs"]),
         render.waiting(cluster),
     )
@@ -76,7 +76,7 @@ def top(
     if not json and sys.stdout.isatty() and terminal.console().is_interactive:
         session = connect(address, state_dir)
         return live.watch(lambda n: session.ask(Overview, GetOverview, n, False, match), interval)
-    cluster = ask(address, state_dir, Overview, GetOverview, rows, False, match)
+    cluster = overview(address, state_dir, rows, match)
     if json:
         return terminal.as_json(cluster)
     parts = (part.first(rows) for part in live.listings(cluster))
@@ -96,13 +96,11 @@ def why(
 ) -> None:
     """Say why work waits, and why nodes have not left."""
     from ebbtide.cli import reasons, render, terminal
-    from ebbtide.model.messages import GetOverview
-    from ebbtide.model.overview import Overview
 
     if name is not None:
         found = reasons.of_one(connect(address, state_dir), name)
         return terminal.as_json(found) if json else terminal.say(found.reason)
-    cluster = ask(address, state_dir, Overview, GetOverview, rows, False, match)
+    cluster = overview(address, state_dir, rows, match)
     held = reasons.held_up(cluster)
     if json:
         nodes = [reasons.Reason(stay.node.id, "node", stay.reason) for stay in cluster.nodes]

@@ -83,14 +83,10 @@ def application(visitors: Visitors) -> web.Application:
 
 
 async def _overview(request: web.Request) -> web.Response:
-    visitors, token = request.app[_VISITORS], _token(request)
-    query = _query(request, OverviewQuery)
-    async with visitors.session(token) as session:
+    token, query = _token(request), _query(request, OverviewQuery)
+    async with request.app[_VISITORS].session(token) as session:
         asked = session.ask(Overview, m.GetOverview, query.rows, True, query.match, query.skip)
-        found: Overview = await _answer(asked)
-    # The head has left out the session that asked, but not the other visitors'.
-    clients = max(0, found.clients - (len(visitors) - 1))
-    return _json(msgspec.structs.replace(found, clients=clients))
+        return _json(await _answer(asked))
 
 
 async def _log(request: web.Request) -> web.Response:

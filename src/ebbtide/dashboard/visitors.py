@@ -24,9 +24,6 @@ class Visitors:
         self._sessions: dict[str, tuple[Session, float]] = {}  # In the order of their last use.
         self._opening: dict[str, asyncio.Task[None]] = {}
 
-    def __len__(self) -> int:
-        return sum(not session.closed for session, _ in self._sessions.values())
-
     @contextlib.asynccontextmanager
     async def session(self, token: str) -> AsyncIterator[Session]:
         """For a few quick questions. `AuthError` means that the token is no good at all."""

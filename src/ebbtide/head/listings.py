@@ -2,7 +2,9 @@
 
 import heapq
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable
+from enum import IntEnum, auto
 from typing import TypeVar
 
 from ebbtide.head import records
@@ -16,15 +18,28 @@ from ebbtide.model import status
 from ebbtide.model.credentials import Principal
 from ebbtide.model.messages import GetOverview
 from ebbtide.model.nodes import NodeState
-from ebbtide.model.overview import MAX_ROWS, Overview, Spending, Stay
+from ebbtide.model.overview import MAX_ROWS, ClusterSummary, Overview, Spending, Stay, Tally
 from ebbtide.model.resources import to_public
+from ebbtide.model.shape import root_of
 from ebbtide.model.virtual import DEFAULT
 from ebbtide.scaling.fleet import Fleet, Member, Pool
 from ebbtide.scheduling.request import Request
 
 T = TypeVar("T")
-_JOB_ORDER = {status.JobState.WAITING: 0, status.JobState.RUNNING: 1, status.JobState.STOPPING: 1}
-_URGENCY = {NodeState.DRAINING: 0, NodeState.STOPPING: 1, NodeState.BOOTING: 2}
+
+
+class _Rank(IntEnum):
+    """The order of nodes in an overview: those that an operator is likeliest to ask about first."""
+
+    DRAINING = auto()
+    STOPPING = auto()
+    BOOTING = auto()
+    HELD = auto()  # By an actor or a group.
+    IDLE = auto()
+    RUNNING_TASKS = auto()
+
+
+_RANK_OF_STATE = {state: _Rank[state.name] for state in NodeState if state is not NodeState.READY}
 
 
 class Listings:
@@ -59,24 +74,27 @@ class Listings:
     def nodes(self, within: str) -> list[status.Node]:
         return [self._node(member) for member in self._members(within)]
 
-    def summary(self, within: str, clients: int, now: float) -> status.Status:
+    def summary(self, within: str, _connections: int, now: float) -> status.Status:
+        requests = self._requests(within)
         return status.Status(
             nodes=self.nodes(within),
-            managers=[_manager(pool) for pool in self._fleet.pools.values()],
-            waiting=[self._waiting(request, now) for request in self._requests(within)],
+            managers=self._managers(within),
+            waiting=[self._waiting(request, now) for request in requests],
             actors=[self._actor(actor, now) for actor in self._own_actors(within)],
             groups=[self._group(group, now) for group in self._own_groups(within)],
             virtual_clusters=self._clusters.describe(self.clusters(within), now),
             jobs=[self._jobs.describe(n, now) for n in self.jobs(within, self._jobs.unfinished)],
             events=self._events(within),
-            clients=clients,
+            clients=self._clients(within, requests),
             epoch=self._membership.epoch,
         )
 
-    def overview(self, asked: GetOverview, who: Principal, clients: int, now: float) -> Overview:
+    def overview(
+        self, asked: GetOverview, who: Principal, _connections: int, now: float
+    ) -> Overview:
         within, meter, rows = who.cluster, self._meter, max(0, min(asked.rows, MAX_ROWS))
         meter.refresh(now)
-        tallies = [t for t in meter.tallies if _sees(within, t.virtual_cluster or DEFAULT)]
+        tallies = _seen(within, meter.tallies, lambda tally: tally.virtual_cluster or DEFAULT)
         sample, history, spending = meter.latest, meter.history * asked.history, meter.spending
         if within != DEFAULT:  # The rest is metered only for the whole.
             fronts = _seen(within, self._scheduler.fronts(), lambda front: front.shape.cluster)
@@ -86,19 +104,17 @@ class Listings:
             members = [n for n in members if match in f"{n.id} {n.state} {n.place}".casefold()]
         requests, actors = self._requests(within), self._own_actors(within)
         groups, jobs = self._own_groups(within), self.jobs(within, self._jobs.all)
-        jobs.reverse()
-        jobs.sort(key=lambda name: _JOB_ORDER.get(self._jobs.all[name].state, 2))
-        counts = len(members), len(requests), len(actors), len(groups), len(jobs)
+        clusters = self.clusters(within)
         return Overview(
             now=sample,
             history=history,
             spending=spending,
             tallies=tallies,
-            managers=[_manager(pool) for pool in self._fleet.pools.values()],
-            virtual_clusters=self._clusters.describe(self.clusters(within), now),
+            managers=self._managers(within),
+            virtual_clusters=self._first_clusters(clusters, tallies, rows, now),
             nodes=[
                 Stay(self._node(member), self.reports.why_here(member, now))
-                for member in sorted(members, key=self._urgency)[skip : skip + rows]
+                for member in sorted(members, key=self._rank)[skip : skip + rows]
             ],
             waiting=[
                 self._waiting(request, now)
@@ -111,12 +127,57 @@ class Listings:
                 self._group(group, now)
                 for group in heapq.nsmallest(rows, groups, key=lambda g: g.ready)
             ],
-            jobs=[self._jobs.describe(name, now) for name in jobs[:rows]],
+            jobs=[
+                self._jobs.describe(name, now)
+                for name in heapq.nsmallest(rows, reversed(jobs), key=self._progress)
+            ],
             events=self._events(within)[::-1][:rows],
-            counts=dict(zip(("nodes", "waiting", "actors", "groups", "jobs"), counts, strict=True)),
-            clients=clients,
+            counts={
+                "nodes": len(members),
+                "waiting": len(requests),
+                "actors": len(actors),
+                "groups": len(groups),
+                "jobs": len(jobs),
+                "virtual_clusters": len(clusters),
+            },
+            clients=self._clients(within, requests),
             user=who.user,
             role=who.role,
+            virtual_cluster=within or None,
+        )
+
+    def _first_clusters(
+        self, names: list[str], tallies: list[Tally], rows: int, now: float
+    ) -> list[ClusterSummary]:
+        """Describing one is costly, so the tallies pick those that may be short of nodes."""
+        ready = Counter[tuple[str, str]]()
+        for tally in tallies:
+            if tally.virtual_cluster and tally.state is NodeState.READY:
+                ready[tally.virtual_cluster.partition("/")[0], tally.type] += tally.nodes
+
+        def has_its_guarantee(name: str) -> bool:
+            cluster = self._fleet.clusters[name]
+            return all(ready[name, kind] >= cluster.guarantee(kind) for kind in cluster.nodes)
+
+        first = heapq.nsmallest(rows, names, key=has_its_guarantee)
+        return list(map(ClusterSummary.of, self._clusters.describe(first, now))) if first else []
+
+    def _managers(self, within: str) -> list[status.Manager]:
+        """A virtual cluster sees those of the types that it may have."""
+        cluster = self._fleet.clusters.get(within)
+        return [
+            _manager(pool)
+            for kind, pool in self._fleet.pools.items()
+            if within == DEFAULT or (cluster and kind in cluster.nodes)
+        ]
+
+    def _clients(self, within: str, requests: list[Request]) -> int:
+        """Commands and dashboards connect as clients too, but none of them asks for work."""
+        waiting = {request.owner for request in requests}
+        return sum(
+            bool(owner.routes or owner.watching or name in waiting)
+            for name, owner in self._actors.owners.items()
+            if name == root_of(name) and _sees(within, owner.principal.cluster)
         )
 
     def _members(self, within: str) -> list[Member]:
@@ -136,13 +197,18 @@ class Listings:
     def _own_groups(self, within: str) -> list[Group]:
         return _seen(within, self._groups.all.values(), lambda group: group.principal.cluster)
 
-    def _urgency(self, member: Member) -> int:
+    def _rank(self, member: Member) -> _Rank:
         if member.state is not NodeState.READY:
-            return _URGENCY[member.state]
-        account = self._scheduler.ledger.accounts[member.id]
-        if not account.leases:
-            return 4
-        return 3 if next(iter(account.leases.values())).shape.kind != "task" else 5
+            return _RANK_OF_STATE[member.state]
+        leases = self._scheduler.ledger.accounts[member.id].leases
+        if not leases:
+            return _Rank.IDLE
+        oldest = next(iter(leases.values()))  # Looking at all would be slow on a large cluster.
+        return _Rank.RUNNING_TASKS if oldest.shape.kind == "task" else _Rank.HELD
+
+    def _progress(self, job: str) -> tuple[bool, bool]:
+        state = self._jobs.all[job].state
+        return state.final, state is not status.JobState.WAITING
 
     def _waiting(self, request: Request, now: float) -> status.Waiting:
         return status.Waiting(
@@ -155,11 +221,12 @@ class Listings:
 
     def _actor(self, actor: Actor, now: float) -> status.Actor:
         node = actor.home.node if actor.home else None
-        return status.Actor(actor.id, actor.title, node, self.reports.of_actor(actor, now))
+        state = self.reports.of_actor(actor, now)
+        return status.Actor(actor.id, actor.title, node, state, actor.principal.user)
 
     def _group(self, group: Group, now: float) -> status.Group:
         state = self.reports.of_group(group, now)
-        return status.Group(group.id, group.strategy, group.nodes, state)
+        return status.Group(group.id, group.strategy, group.nodes, state, group.principal.user)
 
     def _node(self, member: Member) -> status.Node:
         offer = member.info or (member.pool.type if member.pool else None)

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from msgspec import structs
+
 from ebbtide.model import resources
 from ebbtide.model.machine import NEVER
 from ebbtide.model.nodes import NodeState
@@ -24,11 +26,11 @@ class Meter:
         self._fleet = fleet
         self._scheduler = scheduler
         self._read_at, self._rest_s = -NEVER, 0.0
-        self._rates = [0.0] * 4  # Of each field of `spending`, by the second.
+        self._each_second = Spending()  # Since the last reading.
         self.spending = Spending()
         self.tallies: list[Tally] = []
         self.history: list[Sample] = []
-        self.latest = Sample(0.0, 0, {}, {}, {}, 0, 0)
+        self.latest = Sample(seconds=0.0, nodes=0, total={}, used={}, wanted={})
 
     def tick(self, now: float) -> None:
         if now >= self._read_at + max(EVERY_S, self._rest_s):
@@ -40,30 +42,34 @@ class Meter:
             self._read(now)
 
     def _read(self, now: float) -> None:
-        fleet, so_far = self._fleet, self.spending
+        fleet = self._fleet
         seconds = min(now - self._read_at, fleet.age(now))
-        before = so_far.node_seconds, so_far.idle_node_seconds, so_far.cost, so_far.idle_cost
-        self.spending = Spending(
-            *(n + r * seconds for n, r in zip(before, self._rates, strict=True))
-        )
+        self.spending = self.spending.plus(self._each_second, seconds)
         alike: dict[tuple[str, NodeState, str], list[Member]] = {}
         for member in fleet.members.values():
             alike.setdefault((member.type, member.state, member.place), []).append(member)
         self.tallies = [self._tally(*key, alike[key]) for key in sorted(alike)]
-        self._rates = [0.0] * 4
+        self._each_second = Spending()
         for tally in self.tallies:
-            pool = fleet.pools.get(tally.type)
-            price = pool.type.cost / _HOUR_S if pool else 0.0
-            busy = max((n / tally.total[name] for name, n in tally.used.items() if n), default=0.0)
-            parts = 1, 1 - busy, price, price * (1 - busy)
-            self._rates = [r + tally.nodes * n for r, n in zip(self._rates, parts, strict=True)]
-        self.latest = self.sample(self.tallies, self._scheduler.fronts(), now)
+            self._each_second = self._each_second.plus(self._node_second(tally), tally.nodes)
+        self.latest = structs.replace(
+            self.sample(self.tallies, self._scheduler.fronts(), now),
+            launches=fleet.transitions[NodeState.BOOTING],
+            drains=fleet.transitions[NodeState.DRAINING],
+        )
         if not self.history or self.latest.seconds >= self.history[-1].seconds + EVERY_S:
             self.history.append(self.latest)
         if len(self.history) > MAX_SAMPLES:
             del self.history[1 : MAX_SAMPLES // 2 : 2]
         self._read_at = now
         self._rest_s = REST_S * (len(fleet.members) + len(self._scheduler.lines))
+
+    def _node_second(self, tally: Tally) -> Spending:
+        """A node is as busy as its busiest resource."""
+        pool = self._fleet.pools.get(tally.type)
+        price = pool.type.cost / _HOUR_S if pool else 0.0
+        idle = 1 - max((n / tally.total[name] for name, n in tally.used.items() if n), default=0.0)
+        return Spending(node_seconds=1, idle_node_seconds=idle, cost=price, idle_cost=price * idle)
 
     def _tally(self, kind: str, state: NodeState, cluster: str, members: list[Member]) -> Tally:
         found = map(self._scheduler.ledger.accounts.get, (member.id for member in members))
@@ -93,6 +99,4 @@ class Meter:
             total=dict(total),
             used=dict(used),
             wanted=to_public({name: wanted[name] for name in _METERED if name in wanted}),
-            launches=self._fleet.transitions[NodeState.BOOTING],
-            drains=self._fleet.transitions[NodeState.DRAINING],
         )

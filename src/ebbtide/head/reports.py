@@ -16,13 +16,7 @@ _MOST_NAMED = 3
 
 
 class Reports:
-    def __init__(
-        self,
-        fleet: Fleet,
-        actors: Actors,
-        groups: Groups,
-        scaler: Scaler,
-    ) -> None:
+    def __init__(self, fleet: Fleet, actors: Actors, groups: Groups, scaler: Scaler) -> None:
         self.findings: dict[object, str | None] = {}  # Why a shape or a gang may wait for ever.
         self._scaler = scaler
         self._fleet = fleet
@@ -101,22 +95,30 @@ class Reports:
         if self._membership.sessions[member.id].peer is None:
             return f"{member.id} is out of touch, and the head is waiting for it to come back"
         held = self._scheduler.ledger.on_node[member.id]
+        if member.state is NodeState.DRAINING:
+            rest = self._actors_on(member, now) or self._calls_on(member)
+            return f"{member.id} has been draining for {waited:.1f} s ({member.reason}): {rest}"
+        if held:
+            text = f"{member.id} is in use, with {len(held)} lease{'s' * (len(held) > 1)}"
+            return ": ".join(filter(None, [text, self._actors_on(member, now)]))
+        return self._why_idle(member, now)
+
+    def _actors_on(self, member: Member, now: float) -> str:
+        """Those that cannot move come first."""
+        held = self._scheduler.ledger.on_node[member.id]
         actors = [self._actors.by_lease[n] for n in held if n in self._actors.by_lease]
         actors.sort(key=lambda actor: actor.traits.movable and not actor.obstacle)
-        leases, about = (
-            len(held),
-            _some([f"{a.title} is {self.of_actor(a, now)}" for a in actors], "; "),
-        )
-        if member.state is NodeState.DRAINING:
-            running = sum(lease.shape.kind == "task" for lease in held.values())
-            rest = f"{running} still running" if running else "a client has yet to confirm results"
-            if loans := len(self._scheduler.ledger.accounts[member.id].loans):
-                rest += f", of which {loans} waiting for other work"
-            rest = about or rest
-            return f"{member.id} has been draining for {waited:.1f} s ({member.reason}): {rest}"
-        if leases:
-            text = f"{member.id} is in use, with {leases} lease{'s' * (leases > 1)}"
-            return f"{text}: {about}" if about else text
+        return _some([f"{a.title} is {self.of_actor(a, now)}" for a in actors], "; ")
+
+    def _calls_on(self, member: Member) -> str:
+        ledger = self._scheduler.ledger
+        running = sum(lease.shape.kind == "task" for lease in ledger.on_node[member.id].values())
+        text = f"{running} still running" if running else "a client has yet to confirm results"
+        loans = len(ledger.accounts[member.id].loans)
+        return f"{text}, of which {loans} waiting for other work" if loans else text
+
+    def _why_idle(self, member: Member, now: float) -> str:
+        pool = member.pool
         if member.cluster != DEFAULT or member.lender:
             kept = "and goes back in a moment unless it is guaranteed or needed"
             return f"{member.id} is idle in {title(member.cluster)}, {kept}"

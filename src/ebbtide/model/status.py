@@ -60,6 +60,7 @@ class Actor(Struct, frozen=True):
     title: str  # Its class, and its name if it has one.
     node: str | None
     state: str  # In a sentence.
+    user: str
 
 
 class Group(Struct, frozen=True):
@@ -67,6 +68,7 @@ class Group(Struct, frozen=True):
     strategy: str
     nodes: list[str | None]
     state: str
+    user: str
 
 
 class VirtualCluster(Struct, frozen=True):
@@ -122,7 +124,7 @@ class Status(Struct, frozen=True):
     virtual_clusters: list[VirtualCluster]
     jobs: list[Job]  # Those that have not ended.
     events: list[Event]
-    clients: int
+    clients: int  # Those that have asked for work, so no command or dashboard.
     epoch: int  # Rises each time that a head takes over the cluster.
 
 

@@ -6,9 +6,8 @@ import { $, say } from "./dom.js";
 import { confirmDrain } from "./drain.js";
 import { number, sentence } from "./format.js";
 import { followLog } from "./log.js";
-import { showPanels } from "./panels.js";
+import { ROWS, showPanels } from "./panels.js";
 
-const ROWS = 25;
 const EVERY_MS = 2000;
 const TYPING_MS = 200;
 const NOTICE_MS = 10_000;
@@ -46,7 +45,8 @@ function display(overview, match) {
   updatedAt = new Date();
   main.hidden = false;
   showConnection("");
-  say($("who"), overview.user === overview.role ? overview.user : `${overview.user} (${overview.role})`);
+  const { user, role, virtual_cluster } = overview;
+  say($("who"), (user === role ? user : `${user} (${role})`) + (virtual_cluster ? ` in ${virtual_cluster}` : ""));
   say($("page"), total ? `${number(skip + 1)}–${number(last)} of ${number(total)}` : "");
   $("previous").disabled = !skip;
   $("next").disabled = last >= total;

@@ -1,27 +1,32 @@
 // Use, with waiting demand stacked on it, against capacity. Launches and drains lie beneath.
 
 import { $, html, show, svg } from "./dom.js";
-import { ago, amount, duration, number, sizePower } from "./format.js";
+import { ago, amount, duration, number } from "./format.js";
 
 const HEIGHT = 250, TOP = 20, FLOOR = HEIGHT - 54, LEFT = 58, RIGHT = 14;
 const MARK_WIDTH = 12;
 const HEADROOM = 3; // A long queue would flatten the rest, so the axis ends at this times capacity.
+const MOST_OWN_SAMPLES = 1800; // An hour of refreshes.
 const TIME_STEPS = [5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200, 86400];
 
 const chart = $("chart");
 let all = [], shown = [], x, cursor = null; // The cursor is a time, or null for the present.
+let within = null; // The virtual cluster that is shown, if not the whole.
 
-export function showChart({ history, now }) {
-  chart.toggleAttribute("hidden", !history.length);
-  $("no-history").hidden = history.length > 0;
-  all = [...history.filter((sample) => sample.seconds < now.seconds), now];
+// The head keeps no history of a virtual cluster, so the page keeps what it has seen of one.
+export function showChart({ history, now, virtual_cluster }) {
+  const continues = virtual_cluster && virtual_cluster === within && all.at(-1).seconds <= now.seconds;
+  const earlier = continues ? all.slice(1 - MOST_OWN_SAMPLES) : history;
+  all = [...earlier.filter((sample) => sample.seconds < now.seconds), now];
+  within = virtual_cluster;
+  $("own-history").hidden = !within;
   draw();
 }
 
 function draw() {
   if (!all.length) return;
   const resource = $("resource").value, end = all.at(-1).seconds, width = chart.clientWidth;
-  const span = Math.min(Number($("range").value), Math.max(end, 10));
+  const span = Math.min(Number($("range").value), Math.max(within ? end - all[0].seconds : end, 10));
   shown = all.slice(Math.max(0, all.findLastIndex((sample) => sample.seconds <= end - span)));
   x = (seconds) => LEFT + Math.max(0, 1 - (end - seconds) / span) * (width - LEFT - RIGHT);
 
@@ -64,8 +69,8 @@ const picked = () =>
   cursor === null ? shown.length - 1 : Math.max(0, shown.findLastIndex((sample) => sample.seconds <= cursor));
 
 function roundStep(least, resource) {
-  const unit = resource === "memory" ? 1024 ** sizePower(least) : 1;
-  const power = unit * 10 ** Math.floor(Math.log10(Math.max(1, least / unit)));
+  if (resource === "memory") return 2 ** Math.ceil(Math.log2(Math.max(1, least)));
+  const power = 10 ** Math.floor(Math.log10(Math.max(1, least)));
   return power * [1, 2, 5, 10].find((factor) => factor * power >= least);
 }
 
@@ -92,10 +97,10 @@ function showLegend(sample, resource, end) {
     key("total", "Capacity", amount(resource, sample.total[resource])),
     key("used", "In use", amount(resource, sample.used[resource])),
     key("wanted", "Waiting", amount(resource, sample.wanted[resource])),
-    key("launches", "Launches so far", number(sample.launches)),
-    key("drains", "Drains so far", number(sample.drains)),
+    !within && key("launches", "Launches so far", number(sample.launches)),
+    !within && key("drains", "Drains so far", number(sample.drains)),
     html("span", { class: "when" }, ago(end - sample.seconds)),
-  ]);
+  ].filter(Boolean));
 }
 
 function point(seconds) {

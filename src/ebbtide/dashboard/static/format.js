@@ -4,11 +4,14 @@ const SIZES = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
 export const number = (n) => plain.format(n);
 export const count = (n, noun) => `${number(n)} ${noun}${n === 1 ? "" : "s"}`;
 export const percent = (part, whole) => `${Math.round(whole ? (100 * part) / whole : 0)}%`;
-export const sizePower = (bytes) => Math.min(5, Math.floor(Math.log2(Math.max(1, bytes)) / 10));
+
+// As a shell would take it, so that one can tell where each argument ends.
+export const command = (words) =>
+  words.map((word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`)).join(" ");
 
 export function amount(resource, n = 0) {
   if (resource !== "memory") return number(n);
-  const power = sizePower(n);
+  const power = Math.min(SIZES.length - 1, Math.floor(Math.log2(Math.max(1, n)) / 10));
   return `${number(Math.round((10 * n) / 1024 ** power) / 10)} ${SIZES[power]}`;
 }
 

@@ -1,7 +1,9 @@
 // The figures and tables, from one overview.
 
 import { $, html, show, svg } from "./dom.js";
-import { ago, amount, count, duration, number, percent } from "./format.js";
+import { ago, amount, command, count, duration, number, percent } from "./format.js";
+
+export const ROWS = 25;
 
 const id = (text) => html("code", {}, text ?? "–");
 const badge = (state) => html("span", { class: `badge ${state}` }, state);
@@ -28,7 +30,7 @@ function table(name, rows, empty, columns, total = rows.length) {
   show($(name), parts);
 }
 
-function showFigures({ now, tallies, waiting, counts, spending, history, clients }) {
+function showFigures({ now, tallies, waiting, counts, spending, virtual_cluster, clients }) {
   const figure = (name, value, note, tone = "") =>
     html("div", { class: `card ${tone}` }, html("dt", {}, name), html("dd", {}, html("b", {}, value), note));
   const states = ["booting", "draining", "stopping"].map((state) => [state, sum(tallies, (t) => (t.state === state) * t.nodes)]);
@@ -46,19 +48,21 @@ function showFigures({ now, tallies, waiting, counts, spending, history, clients
     inUse("CPU in use", "cpu"),
     now.total.gpu ? inUse("GPU in use", "gpu") : inUse("Memory reserved", "memory"),
     figure("Waiting", queued, waiting.length ? `the oldest for ${duration(waiting[0].seconds)}` : "nothing waits", waiting.length ? "warn" : ""),
-    figure("Clients", number(clients), `${count(counts.actors, "actor")}, ${count(counts.groups, "group")}`),
-    history.length > 0 && spent, // Like history, it is metered for the whole cluster only.
+    figure("Active clients", number(clients), `${count(counts.actors, "actor")}, ${count(counts.groups, "group")}`),
+    !virtual_cluster && spent, // It is metered for the whole cluster only.
   ].filter(Boolean));
 }
 
 function showFleet({ tallies, managers, events, now }) {
-  table("tallies", tallies, "No nodes are running.", {
+  const of = (resource) => tallies.some((t) => t.total[resource]) && ((t) => use(resource, t.used[resource], t.total[resource]));
+  table("tallies", tallies.slice(0, ROWS), "No nodes are running.", {
     Type: (t) => t.type,
     State: (t) => badge(t.state),
     Cluster: (t) => t.virtual_cluster ?? "default",
     Nodes: (t) => number(t.nodes),
-    CPU: (t) => use("cpu", t.used.cpu, t.total.cpu),
-  });
+    CPU: of("cpu"),
+    GPU: of("gpu"),
+  }, tallies.length);
   table("managers", managers, "", {
     Manager: (m) => m.name,
     Nodes: (m) => number(m.nodes),
@@ -84,9 +88,14 @@ function showNodes({ nodes, role }, match) {
     CPU: of("cpu"),
     GPU: of("gpu"),
     Memory: of("memory"),
-    "Why it is here": ({ node, reason }) => why(reason.replace(`${node.id} is `, "")),
+    "Why it is here": ({ node, reason }) => why(reason.replace(`${node.id} `, "").replace(/^is /, "")),
     Action: role === "admin" && (({ node }) => node.state !== "stopping" && button("Drain", "drain", node.id)),
   });
+}
+
+function shortfall({ shortfall, reason }) {
+  const short = Object.entries(shortfall).map(([type, n]) => `${number(n)} ${type}`).join(", ");
+  return short ? `${short} short${reason && `: ${reason}`}` : "none";
 }
 
 function showWork({ waiting, jobs, actors, groups, virtual_clusters, counts, role, user }) {
@@ -94,37 +103,40 @@ function showWork({ waiting, jobs, actors, groups, virtual_clusters, counts, rol
     Needs: (w) => w.needs,
     Count: (w) => number(w.count),
     For: (w) => duration(w.seconds),
-    Client: (w) => id(w.client),
+    Client: (w) => w.client.split("/").map((part) => html("div", {}, id(part))),
     Reason: (w) => why(w.reason),
   }, counts.waiting);
   table("jobs", jobs, "No jobs. Start one with ebbtide job submit.", {
     Job: (j) => id(j.id),
     State: (j) => badge(j.state),
     User: (j) => j.user,
-    Command: (j) => html("code", { class: "command" }, j.command.join(" ")),
+    Command: (j) => html("code", { class: "command" }, command(j.command)),
     Submitted: (j) => ago(Date.now() / 1000 - j.submitted_at),
     Reason: (j) => why(j.reason),
     Output: role !== "read-only" && ((j) => (role === "admin" || j.user === user) && button("Log", "log", j.id)),
   }, counts.jobs);
   table("actors", actors, "No actors.", {
     Actor: (a) => a.title,
+    User: (a) => a.user,
     Node: (a) => id(a.node),
     State: (a) => why(a.state),
   }, counts.actors);
   table("groups", groups, "No groups.", {
     Group: (g) => id(g.id),
+    User: (g) => g.user,
     Strategy: (g) => g.strategy,
     Placed: (g) => `${g.nodes.filter(Boolean).length} of ${g.nodes.length}`,
     State: (g) => why(g.state),
   }, counts.groups);
   table("virtual_clusters", virtual_clusters, "None: every node serves the default cluster.", {
     Name: (c) => c.name,
-    "Guarantee to limit": (c) => Object.entries(c.nodes).map(([type, [least, most]]) => `${type}: ${least} to ${most}`).join(", "),
-    Nodes: (c) => number(c.members.length),
-    Borrowed: (c) => number(c.borrowed.length),
-    Lent: (c) => number(c.lent.length),
-    Shortfall: (c) => why(c.reason || "none"),
-  });
+    "Guarantee to limit": (c) => Object.entries(c.nodes).map(([type, [least, most]]) => html("div", {}, `${type}: ${number(least)} to ${number(most)}`)),
+    Sharing: (c) => [c.divisible && "divisible", c.lend && "lends"].filter(Boolean).join(", ") || "–",
+    Nodes: (c) => number(c.members),
+    Borrowed: (c) => number(c.borrowed),
+    Lent: (c) => number(c.lent),
+    Shortfall: (c) => why(shortfall(c)),
+  }, counts.virtual_clusters);
 }
 
 export function showPanels(overview, match) {

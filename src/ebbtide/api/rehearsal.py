@@ -49,10 +49,15 @@ async def _rehearse(config: ManagerConfig, listen: str, say: Callable[[str], Non
     stop, trigger = os.pipe()
     trial = service.Service(HeadConfig([one]), listener, state, None, stop, context, pin)
     trial.trial, trial.stop_timeout_s = True, CLEAN_UP_S
-    say(f"{config.name}: launching a node that must reach {trial.advertised}")
+    say(f"{config.name}: launching a node that must reach {trial.advertised} (see --listen)")
     head = asyncio.create_task(service.serve(trial))
     try:
         await asyncio.to_thread(_try_node, config.name, local, str(token._replace(pin=pin)), say)
+    except EbbtideError as error:
+        if f"cannot reach {trial.advertised}" not in str(error):
+            raise
+        advice = "give --listen HOST:PORT, with an address that nodes can reach"
+        raise EbbtideError(f"{error}; {advice}") from None
     finally:
         os.close(trigger)
         ending = await head

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from ebbtide.api import identity, service
+from ebbtide.api import identity, managing, service
 from ebbtide.api.config import HeadConfig
 from ebbtide.api.dashboard import Dashboard, checked
 from ebbtide.head import records, store
@@ -24,10 +24,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-STORE_VARIABLE = "EBBTIDE_STORE"
 METRICS_PORT = 7713
-# The local provider's nodes, and so their tasks, inherit what is left of the environment.
-_SECRET_VARIABLES = (STORE_VARIABLE, "PGPASSWORD", tokens.TOKEN_VARIABLE)
 
 
 class HeadOptions(Struct, kw_only=True):
@@ -61,7 +58,7 @@ def run(options: HeadOptions) -> Exit:
         monitor = stack.enter_context(_monitor(options.metrics)) if options.metrics else None
         opened, state = _open_store(options)
         stack.callback(opened.close)
-        for name in _SECRET_VARIABLES:
+        for name in managing.SECRET_VARIABLES:
             tokens.scrub(name)
         cluster = state.cluster.setdefault("", service.new_cluster())
         if not cluster.certificate:

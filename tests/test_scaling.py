@@ -247,3 +247,13 @@ def test_consolidation_is_called_off_when_the_node_is_wanted():
     assert world.run(20, until=lambda: any(n.state is NodeState.DRAINING for n in members))
     finish(world, client.submit(10, 2), 10.1)
     assert len(manager.launches) == 2
+
+
+def test_consolidation_counts_no_room_twice():
+    world, _, client = cluster(cpu=4, max_nodes=3, idle_timeout=5)
+    for seconds in (1000, 1000, 20, 20, 1000, 1000, 20, 20, 1000, 1000, 40, 40):
+        client.submit(seconds)
+        world.run(0.5)
+    world.run(100)
+    states = [member.state for member in world.head.machine.fleet.members.values()]
+    assert sorted(states) == [NodeState.DRAINING, NodeState.READY, NodeState.READY]

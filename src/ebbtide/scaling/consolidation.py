@@ -20,16 +20,14 @@ MAX_LEASES_TRIED = 256  # In one check.
 
 def consolidate(outlook: Outlook) -> None:
     ledger = outlook.scheduler.ledger
+    kept = 0
     surplus: dict[Supply, int] = {}
     candidates: list[tuple[tuple[object, ...], Member, Supply]] = []
     ranks = sorted({outlook.fleet.policy.rank(s.type) for s in outlook.supplies}, reverse=True)
     for supply in outlook.supplies:
         for member in supply.draining:
-            leases = ledger.accounts[member.id].leases.values()
-            if member.purpose is Purpose.CONSOLIDATE and not all(
-                _loose(outlook, n) for n in leases
-            ):
-                outlook.plan.resume[member] = "something on it cannot move after all"
+            if member.purpose is Purpose.CONSOLIDATE:
+                kept += _keep_room_for(outlook, member, afford=kept < MAX_LEASES_TRIED)
         surplus[supply] = len(supply.ready) - supply.borrowed - supply.minimum
         place = ranks.index(outlook.fleet.policy.rank(supply.type))
         for member in supply.ready if surplus[supply] > 0 else ():
@@ -64,6 +62,16 @@ def consolidate(outlook: Outlook) -> None:
             )
     for account in outlook.rooms:
         outlook.fleet.members[account.node].needed_at = outlook.now
+
+
+def _keep_room_for(outlook: Outlook, member: Member, afford: bool) -> int:
+    """The room that it was drained against is spoken for. Says how many leases it has."""
+    account = outlook.scheduler.ledger.accounts[member.id]
+    if not all(_loose(outlook, lease) for lease in account.leases.values()):
+        outlook.plan.resume[member] = "something on it cannot move after all"
+    elif afford:
+        _place_elsewhere(outlook, account, set())
+    return len(account.leases)
 
 
 def _loose(outlook: Outlook, lease: Lease) -> bool:

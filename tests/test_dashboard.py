@@ -254,7 +254,7 @@ def test_teams_groups_gpus_and_memory_as_all_and_as_one_team_see_them(standing, 
         team.jobs.submit(["sh", "-c", "echo hi"], folder=None)
         page.goto(f"{url}#token={standing.create_token('wall', 'read-only')}")
         clusters = page.locator("#virtual_clusters tbody tr")
-        expect(clusters).to_contain_text(["1 plain short", "cards: 1 to 1lends100none"])
+        expect(clusters).to_contain_text(["short of plain by 1", "cards: 1 to 1lends100none"])
         expect(page.locator("#groups tbody tr")).to_have_text(f"{group.id}miapack1 of 1ready")
         expect(page.locator("#tallies")).to_contain_text("0.5 / 2")
         expect(page.locator("#jobs .command")).to_have_text("sh -c 'echo hi'")

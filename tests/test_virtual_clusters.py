@@ -147,3 +147,24 @@ def test_preempted_work_sees_its_notice_and_runs_again(start, gate):
     gate.wait_for(1)
     assert client.options(priority=1).submit(os.getpid).result()
     assert victim.result() is False and gate.names == ["began", "began", "warned"]
+
+
+def test_a_confined_token_learns_nothing_of_other_clusters_by_name(standing):
+    standing.head(FOUR)
+    for name in ("risk", "other"):
+        standing.run("cluster", "create", name, "--nodes", "local=1")
+    token = standing.create_token("alice", "user", "--cluster", "risk")
+    with standing.client(virtual_cluster="risk") as admin, standing.client(token) as alice:
+        [own] = settled(admin, "risk", 1)
+        [theirs] = wait_for(lambda: admin.virtual_clusters.get("other").members)
+        assert alice.virtual_clusters.get("risk").members == [own] and own in alice.why(own)
+        assert [node.version for node in alice.nodes()] == [ebbtide.__version__]
+        with standing.client() as outside:
+            job = outside.jobs.submit(["true"], folder=None)
+        for ask, name in (
+            (alice.virtual_clusters.get, "other"),
+            (alice.why, theirs),
+            (alice.jobs.get, job),
+        ):
+            with pytest.raises(ebbtide.AuthError, match="confined to virtual cluster risk"):
+                ask(name)

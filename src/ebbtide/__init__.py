@@ -19,6 +19,7 @@ from ebbtide.model.errors import (
     VersionMismatch,
     WorkerLost,
 )
+from ebbtide.model.version import __version__ as __version__
 
 TYPE_CHECKING = False  # Importing typing would take longer than all the rest.
 if TYPE_CHECKING:
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from ebbtide.model.status import Node
     from ebbtide.node.context import context
 
-__version__ = "0.1.0"
 __all__ = [
     "Actor",
     "ActorLost",

@@ -46,7 +46,7 @@ def held_up(cluster: Overview) -> list[Reason]:
     asking = {render.asker(work.client) for work in cluster.waiting}
     found = [reason for reason in found if reason.id not in asking]
     for team in cluster.virtual_clusters:
-        if short := ", ".join(f"{count:,} {kind}" for kind, count in team.shortfall.items()):
-            found.append(Reason(team.name, "virtual cluster", f"{short} short: {team.reason}"))
+        if short := ", ".join(f"{kind} by {count:,}" for kind, count in team.shortfall.items()):
+            found.append(Reason(team.name, "virtual cluster", f"short of {short}: {team.reason}"))
     troubled = filter(render.trouble, cluster.managers)
     return found + [Reason(pool.name, "node type", render.trouble(pool)) for pool in troubled]

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Mapping
 
+from ebbtide import __version__
 from ebbtide.cli.terminal import Listing, shorten
 from ebbtide.model.overview import ClusterSummary, Overview, Tally, format_amount
 from ebbtide.model.resources import CPU, GPU, MEMORY
@@ -43,7 +44,7 @@ def clusters(listing: list[ClusterSummary], total: int = 0, otherwise: str = "")
         found = ["divisible"] * cluster.divisible + ["lends"] * cluster.lend
         found += [f"{cluster.lent:,} lent"] * bool(cluster.lent)
         found += [f"{cluster.borrowed:,} borrowed"] * bool(cluster.borrowed)
-        found += (f"{count} {kind} short" for kind, count in cluster.shortfall.items())
+        found += (f"short of {kind} by {count:,}" for kind, count in cluster.shortfall.items())
         return ", ".join(found) + f": {cluster.reason}" * bool(cluster.reason)
 
     def quotas(cluster: ClusterSummary) -> str:
@@ -113,10 +114,11 @@ def nodes(cluster: Overview) -> Listing:
             if total
         )
         labels = " ".join(f"{key}={value}" for key, value in node.labels.items())
-        return node.id, node.state.value, node.virtual_cluster or "", free, labels
+        version = node.version if node.version and node.version != __version__ else ""
+        return node.id, node.state.value, node.virtual_cluster or "", free, labels, version
 
     rows = [row(stay.node) for stay in cluster.nodes]
-    headings = "Node", "State", "Cluster", "Free", "Labels"
+    headings = "Node", "State", "Cluster", "Free", "Labels", "Other version"
     return Listing(headings, rows, cluster.counts["nodes"], "No nodes.")
 
 

@@ -39,12 +39,13 @@ class Clients:
         if refusal := _refusal(principal, hello):
             self._peers.turn_away(peer, refusal)
             return
+        team = principal.cluster.partition("/")[0]
         if hello.cluster is not None:
             principal = principal._replace(cluster=hello.cluster)
         if old := owners.get(name):  # It has given up on a connection that still looks open.
             self._peers.close(old.peer)
             self.left(old, now, for_good=False)
-        self._peers.parties[peer] = owners[name] = Owner(name, peer, principal, hello.upload)
+        self._peers.parties[peer] = owners[name] = Owner(name, peer, principal, hello.upload, team)
         owners.away.pop(name, None)
         if root not in owners.roots and root != name:
             owners.away[root] = now + 3 * self._settings.client_timeout, set()

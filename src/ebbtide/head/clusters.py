@@ -1,5 +1,7 @@
 """Making, changing and removing virtual clusters. The autoscaler gives them their nodes."""
 
+from collections import defaultdict
+
 from msgspec import structs
 
 from ebbtide.head.actors import Actors
@@ -19,7 +21,7 @@ from ebbtide.model.virtual import (
     title,
 )
 from ebbtide.scaling import autoscaler
-from ebbtide.scaling.fleet import Fleet
+from ebbtide.scaling.fleet import Fleet, Member
 from ebbtide.scaling.supply import Census
 
 
@@ -144,14 +146,19 @@ class Clusters:
 
     def describe(self, names: list[str], now: float) -> list[status.VirtualCluster]:
         census = self.census(now)
-        return [self._describe(self.find(name), census, now) for name in names]
+        serving: defaultdict[str, list[Member]] = defaultdict(list)  # By cluster, and by lender.
+        for member in self._fleet.members.values() if names else ():
+            if member.state in (NodeState.READY, NodeState.DRAINING):
+                for name in {member.cluster, member.cluster.partition("/")[0], member.lender}:
+                    if name is not None:
+                        serving[name].append(member)
+        return [self._describe(self.find(name), serving[name], census, now) for name in names]
 
     def _describe(
-        self, cluster: VirtualCluster, census: Census, now: float
+        self, cluster: VirtualCluster, serving: list[Member], census: Census, now: float
     ) -> status.VirtualCluster:
-        name, members = cluster.name, self._fleet.members.values()
+        name = cluster.name
         family = {name, *(job.name for job in self._fleet.children(name))}
-        serving = [n for n in members if n.state in (NodeState.READY, NodeState.DRAINING)]
         shortfall = {}
         for kind, (guarantee, _) in cluster.nodes.items():
             there = (n for job in family for n in census.own[job, kind] if n.cluster in family)

@@ -10,7 +10,7 @@ from ebbtide.head.clusters import Clusters
 from ebbtide.head.groups import Groups
 from ebbtide.head.jobs import Jobs
 from ebbtide.head.keyring import Keyring
-from ebbtide.head.listings import Listings
+from ebbtide.head.listings import Listings, sees
 from ebbtide.head.owners import Owner
 from ebbtide.head.residents import Residents
 from ebbtide.head.uploads import Uploads
@@ -97,6 +97,8 @@ class Desk:
     def _authorise(self, owner: Owner, question: m.Question) -> None:
         principal = owner.principal
         if isinstance(question, _QUERIES):
+            if not sees(owner.team, self._cluster_asked_about(question, owner.team)):
+                raise AuthError(f"this token is confined to {title(owner.team)}")
             return
         if principal.role == "read-only" or (
             isinstance(question, _FOR_ADMINS) and principal.role != "admin"
@@ -123,6 +125,19 @@ class Desk:
         for name in touched:
             if self.kind_of(name).belongs_to_another(name, principal):
                 raise AuthError(f"{name} belongs to another user")
+
+    def _cluster_asked_about(self, query: m.Question, otherwise: str) -> str:
+        parts = self._parts
+        match query:
+            case m.WhyNode(_, name) if name in parts.fleet.members:
+                return parts.fleet.members[name].place
+            case m.WhyResident(_, name) if name in self.kind_of(name).all:
+                return str(self.kind_of(name).all[name].principal.cluster)
+            case m.ListJobs(_, str() as name) if name in parts.jobs.all:
+                return parts.jobs.all[name].principal.cluster
+            case m.ListClusters(_, str() as name):
+                return name
+        return otherwise
 
     def group_refusal(self, name: str | None, owner: Owner) -> str | None:
         if group := self._parts.groups.all.get(name or ""):
@@ -219,10 +234,9 @@ class Desk:
                     parts.jobs.find(name)
                 names = self.listings.jobs(within, parts.jobs.all) if name is None else [name]
                 return [parts.jobs.describe(name, now) for name in names]
-        clients = sum("/" not in name for name in self._owners) - 1
         if isinstance(question, m.GetOverview):
-            return self.listings.overview(question, owner.principal, clients, now)
-        return self.listings.summary(within, clients, now)
+            return self.listings.overview(question, owner.principal, now)
+        return self.listings.summary(within, now)
 
     def _administer(self, owner: Owner, question: m.Question, since: float, now: float) -> object:
         parts = self._parts

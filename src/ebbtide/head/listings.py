@@ -64,17 +64,15 @@ class Listings:
         self._membership = actors.membership
 
     def clusters(self, within: str) -> list[str]:
-        return [
-            c.name for c in self._fleet.children(DEFAULT) if not c.job and _sees(within, c.name)
-        ]
+        return [c.name for c in self._fleet.children(DEFAULT) if not c.job and sees(within, c.name)]
 
     def jobs(self, within: str, jobs: dict[str, records.Job]) -> list[str]:
-        return [name for name, job in jobs.items() if _sees(within, job.principal.cluster)]
+        return [name for name, job in jobs.items() if sees(within, job.principal.cluster)]
 
     def nodes(self, within: str) -> list[status.Node]:
         return [self._node(member) for member in self._members(within)]
 
-    def summary(self, within: str, _connections: int, now: float) -> status.Status:
+    def summary(self, within: str, now: float) -> status.Status:
         requests = self._requests(within)
         return status.Status(
             nodes=self.nodes(within),
@@ -89,9 +87,7 @@ class Listings:
             epoch=self._membership.epoch,
         )
 
-    def overview(
-        self, asked: GetOverview, who: Principal, _connections: int, now: float
-    ) -> Overview:
+    def overview(self, asked: GetOverview, who: Principal, now: float) -> Overview:
         within, meter, rows = who.cluster, self._meter, max(0, min(asked.rows, MAX_ROWS))
         meter.refresh(now)
         tallies = _seen(within, meter.tallies, lambda tally: tally.virtual_cluster or DEFAULT)
@@ -177,7 +173,7 @@ class Listings:
         return sum(
             bool(owner.routes or owner.watching or name in waiting)
             for name, owner in self._actors.owners.items()
-            if name == root_of(name) and _sees(within, owner.principal.cluster)
+            if name == root_of(name) and sees(within, owner.principal.cluster)
         )
 
     def _members(self, within: str) -> list[Member]:
@@ -243,6 +239,7 @@ class Listings:
             ),
             labels=offer.labels,
             pid=member.info.pid if member.info else None,
+            version=member.info.version if member.info else None,
             manager=(session and session.manager)
             or (member.pool.type.name if member.pool else None),
             virtual_cluster=member.cluster or None,
@@ -257,10 +254,10 @@ def _settled(actor: Actor) -> bool:
 def _seen(within: str, items: Iterable[T], cluster_of: Callable[[T], str]) -> list[T]:
     if within == DEFAULT:
         return list(items)
-    return [item for item in items if _sees(within, cluster_of(item))]
+    return [item for item in items if sees(within, cluster_of(item))]
 
 
-def _sees(within: str, cluster: str) -> bool:
+def sees(within: str, cluster: str) -> bool:
     """A client of the default cluster sees all; any other, its own and those of its jobs."""
     return within in (DEFAULT, cluster, cluster.partition("/")[0])
 

@@ -16,6 +16,7 @@ class Owner(Struct, eq=False):
     peer: Peer
     principal: Principal
     upload: str | None
+    team: str  # The virtual cluster that its token is confined to, or else the default one.
     routes: dict[str, int] = field(default_factory=dict)  # Each node's term, when it was told.
     watching: set[str] = field(default_factory=set)
     drains: dict[str, list[int]] = field(default_factory=dict)  # Open questions, by node.

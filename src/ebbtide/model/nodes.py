@@ -47,6 +47,7 @@ class NodeInfo(Struct, frozen=True):
     address: str
     pid: int
     pin: str = ""  # Of its certificate, if it listens beyond loopback.
+    version: str = ""  # Of ebbtide.
 
 
 def notice_s(lifetime_s: float) -> float:

@@ -16,6 +16,7 @@ class Node(Struct, frozen=True):
     free: dict[str, float]
     labels: dict[str, str]
     pid: int | None
+    version: str | None  # Of ebbtide.
     manager: str | None
     virtual_cluster: str | None  # None for the default one.
     lent_by: str | None

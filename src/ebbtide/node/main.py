@@ -24,6 +24,7 @@ from ebbtide.model.nodes import NodeInfo
 from ebbtide.model.provision import TIME_LEFT_VARIABLE, TRIAL_TOKEN_VARIABLE
 from ebbtide.model.resources import MEMORY
 from ebbtide.model.tether import MAX_REDIAL_S
+from ebbtide.model.version import __version__
 from ebbtide.node import forkserver
 from ebbtide.node.board import Board
 from ebbtide.node.machine import NodeMachine
@@ -70,7 +71,9 @@ async def _serve(
         address = addresses.reachable(bound, via=addresses.of(head))
     server.sendall(frame(Listening(addresses.reachable(bound, via="localhost"), _host(address))))
     total, now = {MEMORY: usable_memory(Cgroups())} | config.total, time.monotonic()
-    info = NodeInfo(config.id, config.type, total, config.labels, address, os.getpid(), pin)
+    info = NodeInfo(
+        config.id, config.type, total, config.labels, address, os.getpid(), pin, __version__
+    )
     left = max(0.0, float(time_left) - (now - started)) if time_left else None
     machine = NodeMachine(info, config.manager, device_ids(total), now, left)
     shell = NodeShell(machine, board, server, MemoryGuard(config.memory_limit), uploads)

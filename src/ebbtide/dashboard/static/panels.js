@@ -94,8 +94,8 @@ function showNodes({ nodes, role }, match) {
 }
 
 function shortfall({ shortfall, reason }) {
-  const short = Object.entries(shortfall).map(([type, n]) => `${number(n)} ${type}`).join(", ");
-  return short ? `${short} short${reason && `: ${reason}`}` : "none";
+  const short = Object.entries(shortfall).map(([type, n]) => `${type} by ${number(n)}`).join(", ");
+  return short ? `short of ${short}${reason && `: ${reason}`}` : "none";
 }
 
 function showWork({ waiting, jobs, actors, groups, virtual_clusters, counts, role, user }) {

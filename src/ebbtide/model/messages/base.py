@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 # Raise this with any change to a message or to the meaning of one.
-PROTOCOL = 2
+PROTOCOL = 3
 
 
 class Message(Struct, array_like=True, tag=True, tag_field="_", omit_defaults=True, gc=False):

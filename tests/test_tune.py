@@ -1,11 +1,13 @@
 """The pool of groups, and trials, with real processes."""
 
+import gc
 import os
 import random
 import signal
 import time
 from collections import Counter
 
+import numpy
 import optuna
 import pytest
 from hypothesis import given
@@ -267,3 +269,132 @@ def test_a_trial_that_ends_while_waiting_to_move_spoils_no_group_for_the_next(st
     results = tune.run(client, train, range(1000), grow=allocate)
     assert {(result.error, tuple(result.reports)) for result in results} == {(None, (0, 1, 2, 3))}
     assert client.status().groups == []
+
+
+def test_a_folder_keeps_what_finished_and_runs_what_failed_again(client, gate, tmp_path):
+    def sweep(broken):
+        def train(trial):
+            name, check = trial.config
+            for step in range(trial.checkpoint or 0, 3):
+                gate.note(f"{name}{step}")
+                trial.report(step, step + 1 if name == "b" and step == 0 else None)
+                check(name, step)
+
+        def check(name, step):
+            assert name == "a" or step != 1 or not broken
+
+        return tune.run(client, train, [(name, check) for name in "abc"], folder=tmp_path / "run")
+
+    assert [result.error is None for result in sweep(broken=True)] == [True, False, False]
+    gate.log.write_text("")
+    for _ in range(2):
+        assert [(r.error, r.reports) for r in sweep(broken=False)] == [(None, [0, 1, 2])] * 3
+        assert gate.names == ["b1", "b2", "c0", "c1", "c2"]
+
+
+class Plain:
+    def __init__(self, size):
+        self.size, self.cycle = size, self
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda _, n: numpy.insert(numpy.zeros(2000), 1000, n),
+        lambda _, n: [{"model": Plain(n)}],
+        lambda client, n: {"data": client.put([n])},
+    ],
+    ids=["array", "object", "shared"],
+)
+def test_a_folder_knows_its_own_configs_from_others(client, tmp_path, make):
+    def run(n):
+        return tune.run(client, lambda _: os.urandom(8), [make(client, n)], folder=tmp_path / "run")
+
+    assert run(1)[0].value == run(1)[0].value
+    with pytest.raises(ValueError, match="of another run"):
+        run(2)
+
+
+@pytest.mark.parametrize("same_study", [True, False])
+def test_a_study_that_goes_on_has_every_result_under_its_own_config(client, tmp_path, same_study):
+    def sweep(study, count, broken):
+        def train(trial):
+            trial.report(0, checkpoint=trial.checkpoint or trial.config)
+            assert trial.number != 1 or not broken
+            return trial.checkpoint
+
+        search = tune.Study(study, lambda trial: trial.suggest_float("x", 1, 2), count)
+        return tune.run(client, train, search, folder=tmp_path / "run", max_running=1)
+
+    study = optuna.create_study()
+    before = sweep(study, 2, broken=True)
+    study = study if same_study else optuna.create_study()
+    study.enqueue_trial({"x": 1.5})
+    configs = [result.config for result in before] + [1.5]
+    assert [(r.config, r.value) for r in sweep(study, 3, False)] == [(x, x) for x in configs]
+    told = [(t.params["x"], t.value) for t in study.trials if t.state.name != "FAIL"]
+    assert sorted(told) == [(x, x) for x in sorted(configs)]
+
+
+def test_a_trial_that_grew_goes_on_at_its_first_size_when_its_node_leaves(standing):
+    standing.head()
+    for cpu in "32":
+        standing.node("--cpu", cpu)
+
+    def train(trial):
+        if trial.checkpoint != "drained":
+            while trial.resources != [{"cpu": 3}]:
+                trial.report(0, checkpoint="growing")
+            client.drain(where())
+            wait_for(lambda: ebbtide.context().draining)
+            trial.report(0, checkpoint="drained")
+        return trial.resources
+
+    with standing.client() as client:
+        wait_for(lambda: len(client.nodes()) == 2)
+        view = client.options(fit_timeout=0)
+        [result] = tune.run(view, train, [None], grow=lambda *_: [{"cpu": 3}])
+    assert (result.error, result.value) == (None, ONE)
+
+
+def test_a_move_to_a_size_that_can_never_fit_does_not_fail_the_trial(client, gate):
+    def allocate(trial, *_):
+        return [{"cpu": 1.5}, *HUGE] if len(trial.resources) == 2 else None
+
+    train, view = counting(gate, 3), client.options(fit_timeout=0)
+    [result] = tune.run(view, train, [None], TWO, grow=allocate)
+    assert result.error is None and gate.names == ["0", "1", "2"]
+
+
+def test_a_long_run_forgets_the_groups_that_it_has_given_back(client):
+    def count_groups(*_):
+        gc.collect()
+        counts.append(sum(isinstance(found, ebbtide.Group) for found in gc.get_objects()))
+
+    def allocate(trial, *_):
+        if trial.number in (0, 19) and trial.reports:
+            count_groups()
+
+    counts = []
+    sizes = [[{"cpu": 1 - n / 100}] for n in range(20)]
+    tune.run(client, lambda t: t.report(0), sizes, lambda size: size, allocate, max_running=1)
+    assert counts[-1] - counts[0] < 5
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"resources": []}, "at least one bundle"),
+        ({"resources": {"cpu": 1}}, "list of bundles"),
+        ({"max_running": 1.5}, "max_running"),
+        ({"max_running": 0}, "max_running"),
+        ({"grow": "yes"}, "grow"),
+        ({"grow": lambda *_: [{"memory": "1GiB"}]}, "memory in bytes"),
+        ({"train": 5}, "train"),
+    ],
+)
+def test_bad_input_is_named(client, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        tune.run(client, **{"train": lambda trial: trial.report(0), "configs": [1]} | options)
+    nothing_is_left(client)

@@ -5,16 +5,16 @@ import contextlib
 import itertools
 import os
 import time
-import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from ebbtide import Actor, ActorLost, Client, Future, Group, Node, NotFound, Refused, Unschedulable
 from ebbtide.tune import allocation
 from ebbtide.tune.allocation import Allocate, Running
-from ebbtide.tune.pool import Bundles, GroupPool, Key, key_of
+from ebbtide.tune.pool import Bundles, GroupPool, Key, key_of, take_turns
 from ebbtide.tune.results import Folder, Result
 from ebbtide.tune.runner import News, Resources, Runner, Trial
 from ebbtide.tune.search import Search, Study
@@ -39,13 +39,18 @@ def run(
     """Run `train(trial)` for each config, in the first bundle of a group of its own.
 
     `grow=True` gives free CPUs to running trials; a function decides for itself. With `folder`,
-    a run that was interrupted goes on. The table shows by default in a terminal or a notebook.
+    a later call goes on with the trials that failed or were interrupted. The table shows by
+    default in a terminal or a notebook.
     """
     search = configs if isinstance(configs, Search) else Search(configs)
     if callable(resources) and isinstance(search, Study):
         raise TypeError("a study's configs are not known in advance, so resources must be a list")
-    if max_running is not None and max_running < 1:
-        raise ValueError(f"max_running must be at least 1, not {max_running}")
+    if not callable(train):
+        raise TypeError(f"train must be a function of a trial, not {train!r}")
+    if not (isinstance(grow, bool) or callable(grow)):
+        raise TypeError(f"grow must be True, False or an allocation function, not {grow!r}")
+    if max_running is not None and not (isinstance(max_running, int) and max_running >= 1):
+        raise ValueError(f"max_running must be a whole number from 1, not {max_running!r}")
     allocate = allocation.share_cpus if grow is True else grow or None
     with contextlib.ExitStack() as stack:
         store = None if folder is None else stack.enter_context(contextlib.closing(Folder(folder)))
@@ -55,28 +60,23 @@ def run(
         driver = _Driver(client, train, pool, search, store, allocate, max_running or len(results))
         for result in results:
             if not result.done:
-                driver.enqueue(
-                    result, resources(result.config) if callable(resources) else resources
-                )
-        try:
+                driver.add(result, resources(result.config) if callable(resources) else resources)
+        with contextlib.closing(search):
             driver.drive(results, table)
-        finally:
-            for result in results:
-                search.end(result)
     return results
 
 
 @dataclass(eq=False)
 class _Active:
     result: Result
-    bundles: Bundles  # As they were asked for.
     group: Group
     runner: Actor
     least: dict[str, float]  # What the runner holds.
     resources: Resources  # What the trial has been told that it has.
     target: Bundles | None = None  # A size to move for, at a checkpoint,
     next_group: Group | None = None  # and the place for that, once there is one.
-    leaving: bool = False  # It has been told to stop, to go on elsewhere.
+    leaving: bool = False  # It has been told to stop, to go on elsewhere,
+    makes_room: bool = False  # and its own place is to be part of its `target`.
 
     @property
     def view(self) -> Running:
@@ -107,15 +107,23 @@ class _Driver:
         self._max_running = max_running
         self._waiting: dict[Key, deque[tuple[Result, Bundles]]] = {}
         self._active: dict[Future[News], _Active] = {}
-        self._runners: weakref.WeakKeyDictionary[Group, Actor] = weakref.WeakKeyDictionary()
+        self._runners: dict[Group, Actor] = {}
+        self._first_size: dict[Result, Bundles] = {}
         self._saved_reports: dict[Result, int] = {}  # How many there were at the last checkpoint.
         self._losses: Counter[Result] = Counter()
         self._nodes: list[Node] | None = None
 
-    def enqueue(self, result: Result, bundles: Bundles, first: bool = False) -> None:
-        line = self._waiting.setdefault(key_of(bundles), deque())
-        line.insert(0 if first else len(line), (result, bundles))
-        del result.reports[self._saved_reports.setdefault(result, len(result.reports)) :]
+    def add(self, result: Result, bundles: Bundles) -> None:
+        self._first_size[result], self._saved_reports[result] = bundles, len(result.reports)
+        self._line(bundles).append((result, bundles))
+
+    def _put_back(self, result: Result, bundles: Bundles | None = None) -> None:
+        """At its first size by default, since room for what it grew to may never come again."""
+        bundles = bundles or self._first_size[result]
+        self._line(bundles).appendleft((result, bundles))
+
+    def _line(self, bundles: Bundles) -> deque[tuple[Result, Bundles]]:
+        return self._waiting.setdefault(key_of(bundles), deque())
 
     def drive(self, results: list[Result], table: Progress) -> None:
         tick_at = 0.0
@@ -136,8 +144,7 @@ class _Driver:
     def _wanted(self) -> list[Bundles]:
         room = self._max_running - len(self._active)
         most = self._pool.max_staged + len(self._active)
-        lines = (itertools.islice(line, most) for line in self._waiting.values())
-        turns = filter(None, itertools.chain(*itertools.zip_longest(*lines)))
+        turns = take_turns(itertools.islice(line, most) for line in self._waiting.values())
         moving = [a.target for a in self._active.values() if a.target and not a.next_group]
         return [*moving, *(bundles for _, bundles in itertools.islice(turns, room))]
 
@@ -164,24 +171,29 @@ class _Driver:
                     if (group := self._pool.acquire(line[0][1])) is None:
                         break
                 except Unschedulable as error:
-                    self._conclude(line.popleft()[0], error)
+                    result = line.popleft()[0]
+                    if key == key_of(self._first_size[result]):
+                        self._conclude(result, error)
+                    else:
+                        self._put_back(result)
                 else:
-                    self._begin(*line.popleft(), group)
+                    self._begin(line.popleft()[0], group)
                 started = True
             if not line:
                 del self._waiting[key]
         return started
 
-    def _begin(self, result: Result, bundles: Bundles, group: Group) -> None:
+    def _begin(self, result: Result, group: Group) -> None:
         resources = group.bundles
         if group not in self._runners:
+            self._runners = {g: self._runners[g] for g in self._pool.groups() if g in self._runners}
             least = dict(resources[0])
             needs: Any = {name: least.pop(name, 0) for name in ("cpu", "gpu", "memory")}
             self._runners[group] = self._client.options(
                 group=group, bundle=0, resources=least, confine=True, leaves_on_drain=True, **needs
             ).actor(Runner)
         self._search.begin(result)
-        active = _Active(result, bundles, group, self._runners[group], resources[0], resources)
+        active = _Active(result, group, self._runners[group], resources[0], resources)
         details = result.number, result.config, resources, result.checkpoint
         self._active[active.runner.begin(self._train, *details)] = active
         self._nodes = None
@@ -202,17 +214,16 @@ class _Driver:
         if news.checkpoint is not None:
             result.checkpoint, self._saved_reports[result] = news.checkpoint, len(result.reports)
             del self._losses[result]
-            if self._store is not None:
-                self._store.save(result)
+            self._save(result)
         try:
             result.pruned = self._search.should_prune(result)
         except (TypeError, ValueError) as unusable:
             return self._leave(active, False, unusable)
         if not result.pruned:
-            self._adjust(active, [active, *self._active.values()])
-            active.leaving = news.checkpoint is not None and (
-                news.draining or self._may_move(active)
-            )
+            self._adjust([active], self._active.values())
+            if news.checkpoint is not None:
+                active.makes_room = not news.draining and self._must_make_room(active)
+                active.leaving = news.draining or active.makes_room or bool(active.next_group)
         stops = result.pruned or active.leaving
         self._active[active.runner.resume(None if stops else self._granted(active))] = active
         return None
@@ -237,11 +248,13 @@ class _Driver:
         result, next_group = active.result, active.next_group
         if not goes_on:
             self._conclude(result, error)
-        elif next_group is None:
-            self.enqueue(result, active.target or active.bundles, first=True)
         else:
             del result.reports[self._saved_reports[result] :]
-            self._begin(result, active.target or active.bundles, next_group)
+            result.value = result.reports[-1]
+            if next_group is None:
+                self._put_back(result, active.target if active.makes_room else None)
+            else:
+                self._begin(result, next_group)
         self._pool.reconcile(self._wanted())
         if next_group is not None and not goes_on:
             idle_runner = self._runners.get(next_group)  # The next trial there will count on it.
@@ -253,46 +266,57 @@ class _Driver:
     def _conclude(self, result: Result, error: BaseException | None) -> None:
         result.done, result.error = True, error
         self._search.end(result)
+        if error is None:  # One that failed stays as at its last checkpoint, for a later run.
+            self._save(result)
+
+    def _save(self, result: Result) -> None:
         if self._store is not None:
-            self._store.save(result)
+            self._store.save(self._search.to_save(result))
 
     # Resources that change
 
     def _reallocate(self) -> None:
-        self._nodes, running = None, list(self._active.values())
-        if self._allocate is not allocation.share_cpus or not self._waiting:
-            for active in running:
-                self._adjust(active, running)
+        self._nodes = None
+        self._adjust(list(self._active.values()), ())
 
     def _known_nodes(self) -> list[Node]:
         self._nodes = self._nodes or self._client.nodes()
         return self._nodes
 
-    def _adjust(self, active: _Active, running: list[_Active]) -> None:
-        if self._allocate is None or active.leaving or not _in_place(active.group):
+    def _adjust(self, trials: list[_Active], others: Iterable[_Active]) -> None:
+        """Ask the allocation function about each of `trials`."""
+        sharing = self._allocate is allocation.share_cpus
+        if self._allocate is None or (sharing and self._waiting):
             return
-        if self._allocate is allocation.share_cpus and (self._waiting or active.target):
-            return
-        view, nodes = active.view, self._known_nodes()
         waiting = sum(map(len, self._waiting.values()))
-        target = self._allocate(view, [other.view for other in running], waiting, nodes)
-        if target is None or active.next_group:
-            return
-        active.target = None
+        views = {active: active.view for active in (*trials, *others)}
+        for active in trials:
+            if active.leaving or (sharing and active.target) or not _in_place(active.group):
+                continue
+            views[active] = view = active.view
+            target = self._allocate(view, list(views.values()), waiting, self._known_nodes())
+            if target is not None and not active.next_group:
+                self._aim_for(active, target)
+                views[active] = active.view
+
+    def _aim_for(self, active: _Active, target: Bundles) -> None:
+        view, active.target = active.view, None
         if key_of(target) == key_of(view.resources):
             return
-        if allocation.fits_in_place(view, target, nodes, active.least):
+        if not all(isinstance(amount, Real) for bundle in target for amount in bundle.values()):
+            raise TypeError(f"an allocation has numbers, with memory in bytes, not {target!r}")
+        if allocation.fits_in_place(view, target, self._known_nodes(), active.least):
             with contextlib.suppress(Refused, Unschedulable):  # Its own actors may need more.
                 self._pool.resize(active.group, target)
-                active.bundles, self._nodes = target, None
+                self._nodes = None
                 active.group.wait(RESIZE_PATIENCE_S)
         elif view.can_move:
             active.target = target
 
-    def _may_move(self, active: _Active) -> bool:
+    def _must_make_room(self, active: _Active) -> bool:
         """It keeps its place until it has another, unless that place is part of the other."""
         if active.target is None or active.next_group is not None:
-            return active.next_group is not None
+            return False
         return allocation.needs_own_room(active.view, active.target, self._known_nodes())
 
     def _granted(self, active: _Active) -> Resources:

@@ -6,20 +6,29 @@ wanted or held. So there is no path by which one could be forgotten.
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, Self, TypeVar
 
 from ebbtide import Actor, Client, EbbtideError, Future, Group, NotFound, Unschedulable
 
 Bundles = Sequence[Mapping[str, Any]]
 Key = tuple[tuple[tuple[str, Any], ...], ...]
 State = Literal["staged", "ready", "in use", "cached"]
+T = TypeVar("T")
 
 
 def key_of(bundles: Bundles) -> Key:
     if not isinstance(bundles, Sequence) or not all(isinstance(b, Mapping) for b in bundles):
         raise TypeError(f'expected a list of bundles such as [{{"cpu": 1}}], not {bundles!r}')
+    if not bundles:
+        raise ValueError('expected at least one bundle, such as [{"cpu": 1}]')
     return tuple(tuple(sorted(bundle.items())) for bundle in bundles)
+
+
+def take_turns(lines: Iterable[Iterable[T]]) -> Iterator[T]:
+    """One from each line in turn, so that many requests of one shape hold up no other."""
+    for turn in itertools.zip_longest(*lines):
+        yield from (item for item in turn if item is not None)
 
 
 class GroupPool:
@@ -47,9 +56,7 @@ class GroupPool:
         states = {group: self._look_at(group) for group in list(self._idle)}
         lacking = Counter({k: n for k, n in self._wanted.items() if k not in self._refusals})
         self._keep([group for group in self._idle if states[group] != "staged"], lacking)
-        # Shapes take turns, so that many requests of one that must wait hold up no other.
-        queues = [[key] * min(count, self.max_staged) for key, count in lacking.items()]
-        turns = filter(None, itertools.chain(*itertools.zip_longest(*queues)))
+        turns = take_turns(itertools.repeat(key, count) for key, count in lacking.items())
         to_stage = Counter(itertools.islice(turns, self.max_staged))
         self._keep([group for group in self._idle if states[group] == "staged"], to_stage)
         for key in to_stage.elements():

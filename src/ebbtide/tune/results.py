@@ -9,7 +9,8 @@ from typing import Any
 
 import cloudpickle
 
-FORMAT = 1
+FORMAT = 2
+REMEDY = "delete it to run that trial from its start"
 
 
 @dataclass(eq=False)
@@ -22,11 +23,12 @@ class Result:
     reports: list[Any] = field(default_factory=list, repr=False)
     checkpoint: Any = field(default=None, repr=False)
     done: bool = field(default=False, repr=False)
-    suggestion: Any = field(default=None, repr=False)  # What a study needs to ask for it again.
+    # What a study needs to have it again: its parameters or, once it is done, Optuna's record.
+    suggestion: Any = field(default=None, repr=False)
 
 
 class Folder:
-    """A file for each trial, replaced whole at each checkpoint and at its end."""
+    """A file for each trial, replaced whole at each checkpoint and when it finishes."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path).expanduser()
@@ -44,20 +46,15 @@ class Folder:
             try:
                 version, fields = pickle.loads(file.read_bytes())
             except Exception as error:
-                raise ValueError(f"{file} cannot be read: {error!r}") from None
-            if version > FORMAT:
-                raise ValueError(f"{file} was written by a newer ebbtide")
+                raise ValueError(f"{file} cannot be read: {error!r}; {REMEDY}") from None
+            if version != FORMAT:
+                raise ValueError(f"{file} was written by another version of ebbtide; {REMEDY}")
             results[fields["number"]] = Result(**fields)
         return results
 
     def save(self, result: Result) -> None:
-        fields = dict(vars(result))
-        try:
-            pickle.loads(cloudpickle.dumps(result.error))
-        except Exception:  # One that cannot be rebuilt must not keep the folder from opening.
-            fields["error"] = RuntimeError(repr(result.error))
         draft = self._path / "draft"
-        draft.write_bytes(cloudpickle.dumps((FORMAT, fields)))
+        draft.write_bytes(cloudpickle.dumps((FORMAT, vars(result))))
         draft.replace(self._path / f"trial-{result.number}.pickle")
 
     def close(self) -> None:

@@ -1,10 +1,13 @@
 """Where configs come from: a list, or an Optuna study by ask and tell."""
 
 import math
-import re
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
+from ebbtide.tune.fingerprint import fingerprints
 from ebbtide.tune.results import Result
 
 
@@ -16,13 +19,25 @@ class Search:
             raise TypeError(f"configs must be a list with one for each trial, not {configs!r}")
         self._configs = list(configs)
 
+    @cached_property
+    def _fingerprints(self) -> list[str]:
+        return fingerprints(self._configs)
+
     def plan(self, saved: Mapping[int, Result]) -> list[Result]:
         for number, result in sorted(saved.items()):
-            if number >= len(self._configs) or not _same(result.config, self._configs[number]):
+            if number >= len(self._configs) or result.config != self._fingerprints[number]:
                 raise ValueError(
-                    f"the folder is of another run: its trial {number} has {result.config!r}"
+                    f"the folder is of another run: its trial {number} has {result.config}. "
+                    f"Use another folder, or delete trial-{number}.pickle"
                 )
-        return [saved.get(n) or Result(n, config) for n, config in enumerate(self._configs)]
+        return [
+            replace(saved.get(n) or Result(n), config=config)
+            for n, config in enumerate(self._configs)
+        ]
+
+    def to_save(self, result: Result) -> Result:
+        """The next run brings the config again, and any code in it may have been fixed by then."""
+        return replace(result, config=self._fingerprints[result.number])
 
     def begin(self, result: Result) -> None:
         """It is about to start, or to go on from a checkpoint."""
@@ -31,7 +46,10 @@ class Search:
         return False
 
     def end(self, result: Result) -> None:
-        """It is done, or the run is being interrupted."""
+        """It is done."""
+
+    def close(self) -> None:
+        """The run has ended, or is being interrupted."""
 
 
 class Study(Search):
@@ -41,22 +59,42 @@ class Study(Search):
     """
 
     def __init__(self, study: Any, suggest: Callable[[Any], Any], count: int) -> None:
+        if not isinstance(count, int) or count < 0:
+            raise ValueError(f"count must be a whole number of trials, not {count!r}")
         self._study = study
         self._suggest = suggest
         self._count = count
         self._asked: dict[Result, Any] = {}
+        self._asked_early: deque[Any] = deque()
 
     def plan(self, saved: Mapping[int, Result]) -> list[Result]:
+        # A study that is kept in memory has forgotten the trials that the folder has.
+        known = {_point(t) for t in self._study.get_trials(False) if t.state.is_finished()}
+        for _, result in sorted(saved.items()):
+            if result.done and _point(result.suggestion) not in known:
+                self._study.add_trial(result.suggestion)
         return [
             saved.get(n) or Result(n) for n in range(max([self._count, *(n + 1 for n in saved)]))
         ]
 
+    def to_save(self, result: Result) -> Result:
+        return result
+
     def begin(self, result: Result) -> None:
         if result not in self._asked:
-            if result.suggestion is not None:
-                self._study.enqueue_trial(result.suggestion)
-            trial = self._asked[result] = self._study.ask()
+            trial = self._asked[result] = self._ask(result.suggestion)
             result.config, result.suggestion = self._suggest(trial), trial.params
+
+    def _ask(self, params: dict[str, Any] | None) -> Any:
+        from optuna.trial import TrialState
+
+        if params is None:
+            return self._asked_early.popleft() if self._asked_early else self._study.ask()
+        # Whatever is in the study's queue comes out first, and must not get this checkpoint.
+        queued = self._study.get_trials(False, [TrialState.WAITING])
+        self._asked_early.extend([self._study.ask() for _ in queued])
+        self._study.enqueue_trial(params)
+        return self._study.ask()
 
     def should_prune(self, result: Result) -> bool:
         if len(self._study.directions) > 1:  # Optuna cannot prune those.
@@ -71,17 +109,21 @@ class Study(Search):
         if (trial := self._asked.pop(result, None)) is None:
             return
         if result.pruned:
-            self._study.tell(trial, state=TrialState.PRUNED)
-        elif result.error is not None or not result.done:
-            self._study.tell(trial, state=TrialState.FAIL)
+            told = self._study.tell(trial, state=TrialState.PRUNED)
+        elif result.error is not None:
+            told = self._study.tell(trial, state=TrialState.FAIL)
         else:
-            self._study.tell(trial, math.nan if result.value is None else result.value)
+            told = self._study.tell(trial, math.nan if result.value is None else result.value)
+        result.suggestion = told
+
+    def close(self) -> None:
+        from optuna.trial import TrialState
+
+        unfinished = [*self._asked.values(), *self._asked_early]
+        self._asked, self._asked_early = {}, deque()
+        for trial in unfinished:
+            self._study.tell(trial, state=TrialState.FAIL)
 
 
-def _same(saved: Any, given: Any) -> bool:
-    """Arrays and plain objects have no useful equality, so their text must do."""
-    if isinstance(saved, Mapping) and isinstance(given, Mapping):
-        return saved.keys() == given.keys() and all(_same(saved[k], given[k]) for k in saved)
-    if isinstance(saved, set | frozenset):
-        return bool(saved == given)
-    return re.sub(" at 0x[0-9a-f]+", "", repr(saved)) == re.sub(" at 0x[0-9a-f]+", "", repr(given))
+def _point(trial: Any) -> str:
+    return repr((trial.state, sorted(trial.params.items())))

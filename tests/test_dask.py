@@ -13,6 +13,7 @@ import pytest
 from distributed import Security, Status
 from distributed.comm.addressing import get_address_host_port
 from support import alive, all_free, run_script, start_script, wait_for
+from threadpoolctl import threadpool_info
 
 import ebbtide
 from ebbtide.dask import Cluster
@@ -235,10 +236,39 @@ def test_demand_grows_the_real_cluster_and_gives_it_back(start, gate):
         wait_for(lambda: not client.nodes(), "every node to leave")
 
 
+def test_a_size_of_none_keeps_one_worker_for_the_results_even_through_a_drain(start, gate):
+    _, client = start(2, cpu=1)
+    with hosted(client, 2) as (cluster, dask):
+        held = [on(dask, name, gate.note, "once") for name in names(dask)]
+        distributed.wait(held)
+        cluster.scale(0)
+        wait_for(lambda: len(cluster.workers) == 1, "one worker to take all the results")
+        says(cluster, "no worker is staying")
+        (node,) = nodes(dask).values()
+        assert client.drain(node).result(30).interrupted == 0
+        assert dask.gather(held) == gate.names == ["once"] * 2
+        del held
+        wait_for(lambda: not cluster.workers)
+
+
+def test_a_worker_that_cannot_reach_the_scheduler_gives_its_lease_back(client, monkeypatch):
+    monkeypatch.setattr("ebbtide.dask.cluster._JOIN_PATIENCE_S", 0.5, raising=False)
+    with socket.socket() as deaf, hosted(client, 0) as (cluster, dask):
+        deaf.bind((HOST, 0))
+        cluster._links._address = f"tcp://{HOST}:{deaf.getsockname()[1]}"
+        cluster.scale(1)
+        with pytest.raises(ebbtide.ConfigError, match="must reach it directly"):
+            dask.wait_for_workers(1, timeout=20)
+        cluster.scale(0)
+        wait_for(lambda: all_free(client))
+
+
 def test_a_worker_is_sized_by_its_lease_and_one_that_waits_says_why(client):
     with hosted(client, 1, cpu=2, memory="600MiB") as (cluster, dask):
         (info,) = dask.scheduler_info()["workers"].values()
         assert (info["nthreads"], info["memory_limit"]) == (2, 600 * 2**20)
+        threads = dask.submit(lambda: (os.environ["OMP_NUM_THREADS"], threadpool_info())).result()
+        assert (threads[0], {pool["num_threads"] for pool in threads[1]}) == ("1", {1})
         cluster.scale(2)
         with pytest.raises(TimeoutError) as caught:
             dask.wait_for_workers(2, timeout=0.3)

@@ -32,6 +32,8 @@ _OUR_TRAITS: dict[str, Any] = {
     "movable": False,
     "detached": False,
 }
+# Dask's worker would try for ever, and hold its lease and its node meanwhile.
+_JOIN_PATIENCE_S = 60
 
 
 class Cluster(DaskCluster):
@@ -64,7 +66,8 @@ class Cluster(DaskCluster):
         self._client = client.options(cpu=cpu, **_OUR_TRAITS)
         if memory is not None:
             self._client = self._client.options(memory=memory)
-        self._worker_options = {"nthreads": max(1, int(cpu))} | _own(worker_options, "worker")
+        defaults = {"nthreads": max(1, int(cpu)), "death_timeout": _JOIN_PATIENCE_S}
+        self._worker_options = defaults | _own(worker_options, "worker")
         self._scheduler_options = _own(scheduler_options, "scheduler")
         self._links = Links(host, tls)
         self._log_level = silence_logs

@@ -78,7 +78,7 @@ class Fleet:
             for lease in self.leases.values()
             if not (lease.draining or lease.committed or lease.over.is_set())
         ]
-        excess = len(usable) - self.target
+        excess = len(usable) - (self.target or self._needs_an_heir())
         if excess > 0:
             usable.sort(key=self._cost_of_leaving)
         for place, lease in enumerate(usable):
@@ -90,6 +90,11 @@ class Fleet:
                 life = asyncio.create_task(self._live(lease))
                 self._lives.add(life)
                 life.add_done_callback(self._lives.discard)
+
+    def _needs_an_heir(self) -> bool:
+        """Whether a fleet that aims for no workers must keep one, to take what the others hold."""
+        holders = [lease for lease in self.leases.values() if lease.holds_work]
+        return len(holders) > 1 or any(lease.draining or lease.committed for lease in holders)
 
     def _cost_of_leaving(self, lease: Lease) -> tuple[int, ...]:
         if (worker := lease.worker) is None:

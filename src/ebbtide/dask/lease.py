@@ -35,6 +35,10 @@ class Lease:
         worker = self.scheduler.workers.get(self.scheduler.aliases.get(self.name, ""))
         return worker if worker is not None and worker.name == self.name else None
 
+    @property
+    def holds_work(self) -> bool:
+        return (worker := self.worker) is not None and bool(worker.has_what or worker.processing)
+
     async def release(self) -> None:
         if self.started:
             with contextlib.suppress(Exception):  # A courtesy: it may be dead, or stuck.

@@ -30,7 +30,7 @@ async def retire(lease: Lease, fleet: Collection[Lease]) -> None:
     """Returns once Dask has retired the worker, or the worker is no longer meant to leave."""
     scheduler, paused_at = lease.scheduler, None
     while lease.leaving and (worker := lease.worker):
-        if obstacle := pinned(scheduler, worker) or _lacks_an_heir(worker, fleet):
+        if obstacle := pinned(scheduler, worker) or _lacks_an_heir(lease, fleet):
             lease.progress = f"cannot leave yet: {obstacle}"
             if paused_at is not None:
                 paused_at = None
@@ -56,10 +56,8 @@ async def retire(lease: Lease, fleet: Collection[Lease]) -> None:
         _resume(scheduler, worker)
 
 
-def _lacks_an_heir(worker: WorkerState, fleet: Collection[Lease]) -> str | None:
-    if not (worker.has_what or worker.processing):
-        return None
-    if any(not other.leaving and other.worker for other in fleet):
+def _lacks_an_heir(lease: Lease, fleet: Collection[Lease]) -> str | None:
+    if not lease.holds_work or any(not other.leaving and other.worker for other in fleet):
         return None
     return "no worker is staying to take its tasks and results"
 

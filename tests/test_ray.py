@@ -19,6 +19,7 @@ import ebbtide.ray
 from ebbtide.ray.demand import Ask, place
 
 CPU = {"CPU": 1}
+KEY = "node_group_a"  # Much like the names that Ray makes for placement groups.
 PAGE = Path(__file__).parent.parent / "docs/ray.md"
 
 
@@ -72,9 +73,7 @@ class TestOneCluster:
     @classmethod
     def client(cls, ray):
         with (
-            ebbtide.LocalCluster(
-                max_nodes=3, cpu=1, memory="2GiB", resources={"key": 1}
-            ) as cluster,
+            ebbtide.LocalCluster(max_nodes=3, cpu=1, memory="2GiB", resources={KEY: 1}) as cluster,
             cluster.client() as client,
         ):
             yield client
@@ -82,7 +81,7 @@ class TestOneCluster:
     @pytest.fixture(scope="class")
     @classmethod
     def hosted(cls, ray, client):
-        with ebbtide.ray.Cluster(client, memory="1GiB", resources={"key": 1}) as hosted:
+        with ebbtide.ray.Cluster(client, memory="1GiB", resources={KEY: 1}) as hosted:
             hosted.connect()
             yield hosted
         assert not ray.is_initialized() and os.environ.get("RAY_AUTH_TOKEN") != hosted.token
@@ -116,8 +115,23 @@ class TestOneCluster:
         hosted.wait(1)
         sizes = {node["NodeID"]: node["Resources"] for node in ray.nodes()}
         size = sizes[running(hosted)[0].ray_id]
-        assert (size["CPU"], size["key"]) == (1, 1)
+        assert (size["CPU"], size[KEY]) == (1, 1)
         assert size["memory"] + size["object_store_memory"] == 2**30
+
+    def test_a_task_is_told_of_its_own_threads_and_not_of_the_leases(self, ray, hosted):
+        hosted.scale(1)
+        names = ray.get(ray.remote(lambda: list(os.environ)).remote(), timeout=30)
+        assert [name for name in names if name.endswith("_NUM_THREADS")] == ["OMP_NUM_THREADS"]
+
+    def test_a_resource_of_its_own_counts_as_demand_and_a_groups_does_not(self, ray, hosted):
+        hosted.scale(1)
+        group = ray.util.placement_group([CPU])
+        ray.get(group.ready(), timeout=30)
+        call = ray.remote(num_cpus=0, resources={KEY: 2})(lambda: 0).remote()
+        wait_for(lambda: f"'{KEY}': 2" in hosted.why())
+        assert group.id.hex() not in hosted.why()
+        ray.cancel(call)
+        ray.util.remove_placement_group(group)
 
     def test_it_listens_on_loopback_and_wants_the_token(self, hosted):
         processes = psutil.Process().children(recursive=True)

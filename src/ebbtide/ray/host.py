@@ -13,8 +13,9 @@ from ebbtide.ray.demand import Survey
 
 # Ray's socket paths add about 80 characters, and the system allows 103.
 LONGEST_TEMP_PATH = 20
-# Ray sets these for each task, but only if they are unset.
-THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+# These are for the whole lease. Ray sets the first for each task if it is unset, and the other
+# libraries then follow that.
+THREAD_VARIABLES = [f"{name}_NUM_THREADS" for name in ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR")]
 
 
 class Started(NamedTuple):

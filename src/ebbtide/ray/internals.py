@@ -8,6 +8,7 @@ Ray is imported late, since it reads its environment once, as it loads.
 import contextlib
 import importlib.metadata
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ SUPPORTED = ("2.61",)
 LEAST_STORE_BYTES = 75 * 2**20
 RPC_TIMEOUT_S = 10
 LOG_TAIL_CHARACTERS = 1000
+# The resources that Ray adds for a node's address and for a placement group.
+BOUND_RESOURCE = re.compile(r"node:.*|.+_group_(\d+_)?[0-9a-f]{36}")
 
 
 def check_version() -> None:
@@ -188,12 +191,11 @@ def _divide_memory(memory: int, cpu: int) -> tuple[int, int]:
 
 
 def _plain(resources: Any) -> Resources:
-    """Without what Ray adds for a node's address and its placement groups."""
     return {name: amount for name, amount in resources.items() if not _is_bound(name)}
 
 
 def _is_bound(resource: str) -> bool:
-    return resource.startswith("node:") or "_group_" in resource
+    return BOUND_RESOURCE.fullmatch(resource) is not None
 
 
 def _can_go_anywhere(request: Any) -> bool:

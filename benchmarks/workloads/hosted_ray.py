@@ -1,11 +1,13 @@
 """The same Ray jobs on Ray hosted by ebbtide, and on Ray's own local cluster.
 
-Each has one Ray node of two CPUs, and is warm. The hosted cluster also has its head, a Ray node of
-no CPU through which the driver connects, and adapts between one node and one, so that the cost of
+Each has one Ray node of two CPUs, and is warm. Their layouts differ, as they do for a user. Ray's
+own driver is on that node. The hosted one is on the head, a second Ray node of no CPU, which passes
+its requests for workers on. The hosted cluster adapts between one node and one, so that the cost of
 watching demand is counted.
 
-hosted-ray  The times of three jobs: 16 tasks that each count primes; 1,000 empty tasks; and a
-            shuffle, in which 8 tasks each make 8 arrays of 2 MB and 8 more each sum one from each.
+hosted-ray  The times of three jobs: 16 tasks that each count primes; 1,000 empty tasks; and three
+            shuffles, in each of which 8 tasks each store 8 arrays of 2 MB and 8 more each sum one
+            from each.
 """
 
 from contextlib import contextmanager
@@ -17,7 +19,7 @@ from benchmarks.systems.base import WORKERS
 
 PRIME_TASKS, PRIMES_BELOW, PRIMES = 16, 30_000, 3245
 EMPTY_TASKS = 1000
-PARTS, PART_ITEMS = 8, 250_000
+SHUFFLES, PARTS, PART_ITEMS = 3, 8, 250_000
 
 
 def count_primes(below):
@@ -31,7 +33,9 @@ def echo(value):
 def split():
     import numpy
 
-    return [numpy.ones(PART_ITEMS) for _ in range(PARTS)]
+    # One array, which Ray stores once for each part. With eight, glibc returns their pages after
+    # every task in some workers and not in others, which moves the time by 30% on either system.
+    return [numpy.ones(PART_ITEMS)] * PARTS
 
 
 def merge(*parts):
@@ -69,11 +73,14 @@ def hosted_ray(adapter, quick):
         rows = [splitter.remote() for _ in range(PARTS)]
         return sum(ray.get([merger.remote(*column) for column in zip(*rows, strict=True)]))
 
+    def shuffles():
+        return [shuffle() for _ in range(SHUFFLES)]
+
     with connected(adapter):
         yield from zip(
             trial.timings(compute, [PRIMES] * PRIME_TASKS, quick),
             trial.timings(empty, list(range(EMPTY_TASKS)), quick),
-            trial.timings(shuffle, PARTS * PARTS * PART_ITEMS, quick),
+            trial.timings(shuffles, [PARTS * PARTS * PART_ITEMS] * SHUFFLES, quick),
             strict=True,
         )
 
@@ -86,7 +93,7 @@ WORKLOADS = [
         Metric("Hosted Ray: tasks that compute", "s", **WITHIN_5_PERCENT),
         Metric("Hosted Ray: empty tasks", "s", **WITHIN_5_PERCENT),
         Metric("Hosted Ray: a shuffle", "s", **WITHIN_5_PERCENT),
-        rounds=2,
+        rounds=4,
         reason_to_skip=lambda: reason_to_skip("ray"),
     )
 ]

@@ -41,10 +41,11 @@ def test_an_exit_code_is_named(client):
 
 
 def start_daemons():
-    """A child in a session of its own, its child, and an orphan with an empty environment."""
+    """A child in a session of its own, its child, and an orphan that ignores SIGTERM."""
     quiet = {"stdout": subprocess.PIPE, "start_new_session": True, "env": {}}
     family = subprocess.Popen(["/bin/sh", "-c", "/bin/sleep 600 & echo $!; wait"], **quiet)
-    orphan = subprocess.run(["/bin/sh", "-c", "/bin/sleep 600 >/dev/null 2>&1 & echo $!"], **quiet)
+    stubborn = 'trap "" TERM; /bin/sleep 600 >/dev/null 2>&1 & echo $!'
+    orphan = subprocess.run(["/bin/sh", "-c", stubborn], **quiet)
     return [family.pid, int(family.stdout.readline()), int(orphan.stdout)]
 
 

@@ -75,6 +75,7 @@ class _Server:
         self._habitat = habitat
         self._pids: dict[str, int] = {}
         self._workers: dict[int, str] = {}
+        self._strays = strays.Strays()
         self._signals, self._wakeup = os.pipe()
         os.set_blocking(self._wakeup, False)
         signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
@@ -83,18 +84,13 @@ class _Server:
 
     def serve(self, preload: list[str]) -> None:
         tokens.scrub(tokens.TOKEN_VARIABLE)  # Tasks inherit it.
-        strays.adopt()
         for module in ("ebbtide.node.worker", *preload):  # While the node is joining.
             importlib.import_module(module)
         gc.freeze()  # So that collections in workers leave the inherited pages shared.
         sock = self._channel.sock.fileno()
         try:
             while True:
-                ready, _, _ = select.select([sock, self._signals], [], [])
-                if self._signals in ready:
-                    os.read(self._signals, 4096)
-                    self._reap()
-                if sock in ready:
+                if self._reap_or_wait_for(sock):
                     if (messages := self._channel.receive()) is None:
                         return
                     for message in messages:
@@ -104,10 +100,20 @@ class _Server:
                 kill_tree(pid)
             for pid in self._workers:
                 os.waitpid(pid, 0)
-            while killed := strays.kill(()):
-                for pid in killed:
-                    os.waitpid(pid, 0)
             archives.discard(Path(self._habitat.uploads))
+            self._workers.clear()
+            self._reap()
+            while self._strays.kill_at:
+                self._reap_or_wait_for()
+
+    def _reap_or_wait_for(self, *fds: int) -> bool:
+        """True if one of them can be read."""
+        ready, _, _ = select.select([self._signals, *fds], [], [], self._strays.patience_s)
+        if self._signals in ready:
+            os.read(self._signals, 4096)
+        if self._signals in ready or self._strays.patience_s == 0:
+            self._reap()
+        return any(fd in ready for fd in fds)
 
     def _obey(self, message: m.ForkWorker | m.KillWorker | m.Listening) -> None:
         if isinstance(message, m.Listening):
@@ -158,7 +164,7 @@ class _Server:
                     del self._pids[worker]
                     how = describe_exit(os.waitstatus_to_exitcode(status))
                     self._tell(m.WorkerEnded(worker, how))
-        strays.kill(self._workers)
+        self._strays.end(self._workers)
 
     def _tell(self, message: m.Message) -> None:
         self._channel.sock.sendall(frame(message))

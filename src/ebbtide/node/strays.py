@@ -5,22 +5,19 @@ that Linux no longer uses: unlike a variable of the environment, that outlasts a
 """
 
 import contextlib
+import math
 import os
 import resource
 import signal
 import sys
+import time
 from collections.abc import Container
 from pathlib import Path
 
+# From SIGTERM to SIGKILL. Some are there to tidy up after their worker.
+GRACE_S = 5.0
 _PR_SET_CHILD_SUBREAPER = 36
 _RLIMIT_LOCKS = 10
-
-
-def adopt() -> None:
-    if sys.platform == "linux":
-        import ctypes
-
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
 def mark() -> None:
@@ -30,15 +27,41 @@ def mark() -> None:
             resource.setrlimit(_RLIMIT_LOCKS, (os.getpid(), resource.getrlimit(_RLIMIT_LOCKS)[1]))
 
 
-def kill(workers: Container[int]) -> list[int]:
-    """Those of workers other than these. As each one dies, its own children are adopted."""
-    killed = []
-    if sys.platform == "linux":
-        with contextlib.suppress(FileNotFoundError):  # A kernel may be built without it.
-            children = Path(f"/proc/self/task/{os.getpid()}/children").read_bytes()
-            for pid in (pid for pid in map(int, children.split()) if pid not in workers):
-                with contextlib.suppress(PermissionError):  # It has become another user.
-                    if resource.prlimit(pid, _RLIMIT_LOCKS)[0] not in workers:
-                        os.kill(pid, signal.SIGKILL)
-                        killed.append(pid)
-    return killed
+class Strays:
+    def __init__(self) -> None:
+        self.kill_at: dict[int, float] = {}  # For those that have been told to end.
+        if sys.platform == "linux":
+            import ctypes
+
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+    @property
+    def patience_s(self) -> float | None:
+        """How soon `end` is due again, unless a child ends first."""
+        due = min(self.kill_at.values(), default=math.inf)
+        return None if due == math.inf else max(0.0, due - time.monotonic())
+
+    def end(self, workers: Container[int]) -> None:
+        """Those of workers other than these. As each one dies, its own children are adopted."""
+        now, told, self.kill_at = time.monotonic(), self.kill_at, {}
+        for pid in _children():
+            with contextlib.suppress(PermissionError):  # It has become another user.
+                if pid in workers or _owner(pid) in workers:
+                    continue
+                if pid not in told:
+                    os.kill(pid, signal.SIGTERM)
+                elif now >= told[pid]:
+                    os.kill(pid, signal.SIGKILL)
+                    told[pid] = math.inf
+                self.kill_at[pid] = told.get(pid, now + GRACE_S)
+
+
+def _children() -> list[int]:
+    with contextlib.suppress(FileNotFoundError):  # Not every system or kernel has it.
+        return list(map(int, Path(f"/proc/self/task/{os.getpid()}/children").read_bytes().split()))
+    return []
+
+
+def _owner(pid: int) -> int:
+    assert sys.platform == "linux"
+    return resource.prlimit(pid, _RLIMIT_LOCKS)[0]

@@ -2,10 +2,12 @@ import asyncio
 import collections
 import concurrent.futures as cf
 import os
+import resource
 import signal
 import subprocess
 import threading
 
+import numpy as np
 import pytest
 from support import Counter, alive, all_free, echo, run_script, start_script, wait_for
 
@@ -385,3 +387,45 @@ def test_an_actor_is_not_moved_from_under_its_background_tasks(start):
     mailbox.tick().result()
     client.drain(mailbox.node().result())
     wait_for(lambda: "it has asyncio tasks" in client.why(mailbox))
+
+
+def test_no_argument_resets_class_attributes_or_globals_even_after_a_move(tmp_path):
+    source = """
+        import ebbtide
+        SEEN = []
+
+        class Item:
+            count = 0
+
+        class Registry:
+            def add(self, item):
+                Item.count += 1
+                SEEN.append(1)
+                return Item.count, len(SEEN), ebbtide.context().node_id, Item()
+
+        with ebbtide.LocalCluster(2, cpu=1) as cluster, cluster.client() as client:
+            actor = client.options(movable=True).actor(Registry)
+            for _ in range(2):
+                for argument in (None, Item(), Registry()):
+                    Item.count -= 100
+                    count, seen, node, item = actor.add(argument).result()
+                    print(count, seen, type(item) is Item)
+                if count == 3:
+                    client.drain(node).result()
+    """
+    assert run_script(tmp_path, source) == "".join(f"{n} {n} True\n" for n in range(1, 7))
+
+
+def test_an_actor_keeps_more_large_arguments_than_it_may_open_files(client):
+    class Hoard(list):
+        def __init__(self):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+
+        def sums(self):
+            return [array.sum() for array in self]
+
+    hoard = client.actor(Hoard)
+    for value in range(140):
+        array = np.full(140_000, value)
+        hoard.append(client.put(array) if value % 2 else array).result()
+    assert hoard.sums().result() == [140_000 * value for value in range(140)]

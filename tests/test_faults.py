@@ -264,3 +264,38 @@ def test_a_task_may_use_multiprocessing(client):
             return pool.map(abs, [-1, -2]), pool.apply(time.sleep, (0,))
 
     assert client.submit(nested).result() == ([1, 2], None)
+
+
+@pytest.mark.parametrize("relay", ["0", "1"])
+def test_a_stuck_client_with_results_and_output_unread_blocks_nobody(
+    standing, tmp_path, gate, relay
+):
+    source = """
+        import random
+        def produce(seed):
+            gate.hold()
+            for _ in range(400):
+                print("x" * 65535)
+            return random.Random(seed).randbytes(40_000_000)
+
+        client = ebbtide.Client(sys.argv[1], token=sys.argv[2])
+        futures = [client.submit(produce, seed) for seed in range(2)]
+        for seed, future in enumerate(futures):
+            assert future.result() == random.Random(seed).randbytes(40_000_000)
+    """
+    standing.head()
+    standing.node("--cpu", "2", "--listen", "127.0.0.1:0")
+    env = os.environ | {"EBBTIDE_RELAY": relay}
+    with standing.client() as client:
+        wait_for(client.nodes)
+        script = start_script(tmp_path, PRELUDE + source, standing.address, standing.token, env=env)
+        gate.wait_for(2)
+        script.send_signal(signal.SIGSTOP)
+        gate.open()
+        other = client.options(cpu=2).submit(echo, 1)
+        try:
+            assert other.result(30) == 1
+        finally:
+            script.send_signal(signal.SIGCONT)
+            output, errors = script.communicate()
+    assert (len(output), errors, len(gate.starts)) == (2 * 400 * 65536, "", 2)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import linecache
 import os
 import random
@@ -17,6 +18,7 @@ import pytest
 from support import echo, run_script, wait_for
 
 import ebbtide
+from ebbtide.client import recent
 from ebbtide.wire.huge_pages import HUGE_PAGE_BYTES
 from ebbtide.wire.memory import MAX_REGIONS
 from ebbtide.wire.regions import Region
@@ -290,7 +292,7 @@ def test_a_worker_lets_go_of_a_large_result_soon_after_it_is_sent(client):
 
 
 def test_a_region_holds_what_was_written_whatever_it_held_before():
-    region, huge, noise = Region.create(), HUGE_PAGE_BYTES, random.Random(0).randbytes(24 * 2**20)
+    region, huge, noise = Region.create(0), HUGE_PAGE_BYTES, random.Random(0).randbytes(24 * 2**20)
     for size in (huge - 1, 5 * huge + 3, huge, huge + 1, 11 * huge, 3, 9 * huge - 1):
         data = noise[-size:]
         region.resize(size)
@@ -299,3 +301,33 @@ def test_a_region_holds_what_was_written_whatever_it_held_before():
         assert region.private_view()[:] == data
     with pytest.raises(ValueError, match="past the end"):
         region.write(size - 1, [b"ab"])
+
+
+def test_classes_made_for_one_call_are_freed_on_both_sides(client):
+    def instance(value):
+        table = bytes([value]) * 2**20
+
+        class Fleeting:
+            def first(self):
+                return table[0]
+
+        return Fleeting()
+
+    def classes_alive():
+        gc.collect()
+        return sum(cls.__name__ == "Fleeting" for cls in object.__subclasses__())
+
+    alone = client.options(cpu=2)
+    for value in range(200):
+        assert alone.submit(lambda thing: thing.first(), instance(value)).result() == value
+    most = recent.MAX_BYTES // 2**20 + 2
+    assert classes_alive() <= most
+    wait_for(lambda: 0 < alone.submit(classes_alive).result() <= most)
+
+
+def test_the_limit_on_a_result_holds_for_each_item_of_a_map(shared_cluster):
+    with shared_cluster.client(max_payload="1MiB") as client:
+        sizes = [600_000] * 20 + [2_000_000, 1]
+        *fitting, over, last = client.map(bytes, sizes, return_exceptions=True)
+    assert [len(result) for result in fitting] == sizes[:20] and last == b"\0"
+    assert isinstance(over, ebbtide.PayloadTooLarge)

@@ -27,18 +27,38 @@ H = TypeVar("H")
 BRIEF_WAIT_S = 0.002
 
 
+class _Unfinished(list[Any]):
+    """Futures and maps that may not be done. Any thread may add to it."""
+
+    def __init__(self) -> None:
+        self._pruning = threading.Lock()
+        self._prune_above = 64
+
+    def note(self, handle: H) -> H:
+        self.append(handle)
+        if len(self) > self._prune_above:
+            self.prune()
+        return handle
+
+    def prune(self) -> bool:
+        """True if any is left."""
+        with self._pruning:
+            count = len(self)
+            self[:count] = [made for made in dict.fromkeys(self[:count]) if not made.done()]
+            self._prune_above = 2 * len(self) + 64
+        return bool(self)
+
+
 class NestedSession(Session):
     def __init__(self, habitat: Habitat) -> None:
         self._habitat = habitat
         self._waits: list[None] = []  # One for each thread that waits; a list is atomic.
-        self._made: list[Any] = []  # Futures and maps that may be unfinished.
+        self._made = _Unfinished()
         self._watching = False  # The client's thread will soon look whether the wait is over.
-        self._prune_above = 0
-        self._pruning = threading.Lock()
         super().__init__(
             habitat.head, habitat.seat.token, habitat.max_payload, True, habitat, habitat.upload
         )
-        habitat.settle, habitat.busy = self._settle, self._busy
+        habitat.settle, habitat.busy = self._settle, self._made.prune
 
     def localise(self, terms: Terms) -> Terms:
         return _localised(terms, self._habitat.seat.shape, self._habitat.node)
@@ -52,21 +72,10 @@ class NestedSession(Session):
 
     def enqueue(self, task: Task, notes: list[Any] | None) -> None:
         super().enqueue(task, notes)
-        self._made.append(task.handle)
-        if len(self._made) > self._prune_above:
-            self._busy()
-
-    def _busy(self) -> bool:
-        with self._pruning:
-            count = len(self._made)  # Other threads may append meanwhile.
-            self._made[:count] = [
-                made for made in dict.fromkeys(self._made[:count]) if not made.done()
-            ]
-            self._prune_above = 2 * len(self._made) + 64
-        return bool(self._made)
+        self._made.note(task.handle)
 
     def _settle(self, succeeded: bool) -> None:
-        if self._made and self._busy():
+        if self._made and self._made.prune():
             if not succeeded:  # Calls to actors have effects that others may count on.
                 self.post(partial(self._cancel_where, lambda t: t.terms.actor is None, kill=True))
             self.quiet().result()
@@ -129,21 +138,13 @@ class Scope:
 
     def __init__(self, session: NestedSession) -> None:
         self.session = session
-        self._made: list[Any] = []
-        self._prune_above = 64
+        self._made = _Unfinished()
 
     def submit(self, *call: Any) -> Future[Any]:
-        return self._note(self.session.submit(*call))
+        return self._made.note(self.session.submit(*call))
 
     def mapping(self, *details: Any) -> Mapping:
-        return self._note(self.session.mapping(*details))
-
-    def _note(self, handle: H) -> H:
-        self._made.append(handle)
-        if (count := len(self._made)) > self._prune_above:
-            self._made[:count] = [made for made in self._made[:count] if not made.done()]
-            self._prune_above = 2 * len(self._made) + 64
-        return handle
+        return self._made.note(self.session.mapping(*details))
 
     def shutdown(self, wait: bool, cancel_queued: bool = False) -> None:
         self.session.finish(self._made, wait, cancel_queued)

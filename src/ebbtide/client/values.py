@@ -16,16 +16,13 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ebbtide.client.future import Future
+from ebbtide.client.recent import Recent
 from ebbtide.client.snapshot import Snapshot, travels_by_value
 from ebbtide.model.messages import INLINE_BYTES
 from ebbtide.wire import references
 from ebbtide.wire.memory import Memory
 from ebbtide.wire.packing import CACHED_FUNCTION, PROTOCOL, SCALARS, Packer, Parts, digest, unpack
 from ebbtide.wire.regions import Region
-
-# Past either limit the oldest functions are dropped, and are pickled again if they come back.
-MAX_CACHED_DEFINITIONS = 1024
-MAX_CACHED_BYTES = 64 * 1024 * 1024
 
 _numbers = itertools.count(1)
 _tokens: "weakref.WeakKeyDictionary[type, int]" = weakref.WeakKeyDictionary()
@@ -104,10 +101,9 @@ class Values:
         self._data_packer = Packer(self._reduce_data)
         self._shared_packer = Packer(self._reduce_data, read_only=True)
         self._code_packer = Packer(self._reduce_code)
-        self._definitions: dict[Any, _Definition] = {}
+        self._definitions: Recent[Any, _Definition] = Recent()
         self._by_digest: weakref.WeakValueDictionary[bytes, Blob] = weakref.WeakValueDictionary()
-        self._versions: dict[type, tuple[Snapshot, references.ClassVersion]] = {}
-        self._cached_bytes = 0
+        self._versions: Recent[type, tuple[Snapshot, references.ClassVersion]] = Recent()
         self._lock = threading.RLock()
 
     def call(
@@ -155,7 +151,8 @@ class Values:
             snapshot = Snapshot(obj)
             known = _Definition(snapshot, self._code(obj, reusable=not snapshot.stateful))
             if not known.blobs[0].needs:  # The cache must not keep a shared value alive.
-                self._remember(key, known)
+                with self._lock:
+                    self._definitions.keep(key, known, known.blobs[0].size)
         return known.blobs
 
     def mapped(self, fn: Any) -> tuple[Blob, ...]:
@@ -169,7 +166,9 @@ class Values:
 
     def _code(self, obj: Any, reusable: bool, salt: int = 0) -> tuple[Blob, ...]:
         packed, notes = self._code_packer.pack(references.Code(obj, reusable, []))
-        if versions := [self._version(note) for note in notes if type(note) is not Blob]:
+        if classes := [note for note in notes if type(note) is not Blob]:
+            size = len(packed) if isinstance(packed, bytes) else packed.size
+            versions = [self._version(cls, size // len(classes)) for cls in classes]
             packed, _ = self._code_packer.pack(references.Code(obj, reusable, versions))
         name = digest(packed) + salt.to_bytes(8)
         blob = self._by_digest.get(name)
@@ -199,29 +198,14 @@ class Values:
             self.memory.recycle(data)
         self._on_release(key)
 
-    def _remember(self, key: Any, definition: _Definition) -> None:
-        with self._lock:
-            if old := self._definitions.pop(key, None):
-                self._cached_bytes -= old.blobs[0].size
-            while self._definitions and (
-                len(self._definitions) >= MAX_CACHED_DEFINITIONS
-                or self._cached_bytes > MAX_CACHED_BYTES
-            ):
-                oldest = self._definitions.pop(next(iter(self._definitions)))
-                self._cached_bytes -= oldest.blobs[0].size
-            self._definitions[key] = definition
-            self._cached_bytes += definition.blobs[0].size
-
-    def _version(self, cls: type) -> references.ClassVersion:
+    def _version(self, cls: type, size: int) -> references.ClassVersion:
         with self._lock:
             known = self._versions.get(cls)
             if known is None or not known[0].unchanged():
-                if len(self._versions) >= MAX_CACHED_DEFINITIONS:
-                    del self._versions[next(iter(self._versions))]
                 token = _tokens.setdefault(cls, next(_numbers))
                 references.classes[token] = cls
-                version = references.ClassVersion(cls, token, next(_numbers))
-                known = self._versions[cls] = Snapshot(cls), version
+                known = Snapshot(cls), references.ClassVersion(cls, token, next(_numbers))
+                self._versions.keep(cls, known, size)
             return known[1]
 
     def _reduce_data(self, obj: Any, notes: list[Any]) -> Any:

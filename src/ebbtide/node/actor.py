@@ -54,6 +54,7 @@ class Actor:
             if data:  # A large one has come ahead, in shared memory.
                 values.store(key, data)
         references.here.load = values.load
+        references.keep_classes()
         try:
             self._make(recipe, values)
         except BaseException as error:
@@ -73,8 +74,8 @@ class Actor:
             return
         self._choose_threads(recipe.asynchronous)
         self._instance, classes = self._in_its_thread(lambda: unpack(recipe.payload))
-        for caller, versions in classes.items():
-            self._values[caller].classes |= {version.cls: version for version in versions}
+        for caller, tokens in classes.items():
+            self._values[caller].classes.update(tokens)
 
     def _choose_threads(self, asynchronous: bool) -> None:
         if asynchronous:
@@ -168,7 +169,7 @@ class Actor:
         return bool(self._in_its_thread(lambda: len(asyncio.all_tasks()) > 1))
 
     def _recipe(self) -> m.Recipe:
-        classes = {caller: list(values.classes.values()) for caller, values in self._values.items()}
+        classes = {caller: dict(values.classes) for caller, values in self._values.items()}
         packed, _ = Packer(lambda *_: NotImplemented).pack((self._instance, classes))
         if isinstance(packed, Parts):
             if packed.size > m.MAX_ACTOR_BYTES:

@@ -8,13 +8,14 @@ import threading
 from typing import Any
 
 from ebbtide.model import messages as m
+from ebbtide.model.errors import PayloadTooLarge
 from ebbtide.model.habitat import Habitat
 from ebbtide.node.output import Stream
 from ebbtide.node.values import Values
 from ebbtide.wire import failures
 from ebbtide.wire.frames import frame
 from ebbtide.wire.memory import SPARE_S, Memory
-from ebbtide.wire.packing import PROTOCOL, SCALARS, Parts, pieces
+from ebbtide.wire.packing import ATOMS, PROTOCOL, SCALARS, Parts, is_flat, pieces
 
 
 class Replies:
@@ -97,6 +98,19 @@ class Replies:
         if isinstance(packed, Parts):
             packed.check("the result", self._habitat.max_payload)
         return packed
+
+    def chunk(self, values: Values, results: list[Any], plain: bool) -> bytes | Parts:
+        """The results of a `map`. The limit is on each, so it matters only if all are over it."""
+        packed, _ = values.packer.pack((results, plain))
+        if isinstance(packed, bytes) or packed.size <= self._habitat.max_payload:
+            return packed
+        for index, result in enumerate(results):
+            try:
+                if type(result) in ATOMS or is_flat(result):
+                    self.pack(values, result)
+            except PayloadTooLarge as error:
+                plain, results[index] = False, self.capture(values, error)
+        return values.packer.pack((results, plain))[0]
 
     def capture(self, values: Values, error: BaseException) -> failures.Failure:
         def pack(obj: Any) -> bytes:

@@ -89,6 +89,7 @@ class NodeShell(Shell[NodeMachine]):
     def admit(self, sock: socket.socket, principal: Principal) -> Link:
         link = super().admit(sock, principal)
         link.expect_files()
+        link.may_spool = True  # Or a stuck client would hold a CPU, or an actor that others share.
         return link
 
     def received(self, peer: Peer, messages: list[Any]) -> None:
@@ -139,8 +140,7 @@ class NodeShell(Shell[NodeMachine]):
 
     def _gather(self, peer: Peer, piece: m.Piece) -> None:
         if not piece.offset:
-            self._arriving[peer] = Region.create()
-            self._arriving[peer].resize(piece.size)
+            self._arriving[peer] = Region.create(piece.size)
         self._arriving[peer].write(piece.offset, [piece.data])
         if piece.offset + len(piece.data) == piece.size:
             self.machine.clients.stored(peer, piece.key, self._arriving.pop(peer), piece.size)
@@ -170,8 +170,7 @@ class NodeShell(Shell[NodeMachine]):
         for key, data in list(recipe.values.items()):
             if len(data) >= MIN_REGION_BYTES:
                 if (region := self._recipe_values.get((recipe.creator, key))) is None:
-                    region = self._recipe_values[recipe.creator, key] = Region.create()
-                    region.resize(len(data))
+                    region = self._recipe_values[recipe.creator, key] = Region.create(len(data))
                     region.write(0, [data])
                 self._processes[command.worker].regions.append(region)
                 self._share(Share(command.worker, recipe.creator, key, region))

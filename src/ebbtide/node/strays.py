@@ -22,15 +22,20 @@ _RLIMIT_LOCKS = 10
 
 def mark() -> None:
     """In a worker: all that it starts from now on is its own."""
-    if sys.platform == "linux":
-        with contextlib.suppress(ValueError):  # Under a lower hard limit.
-            resource.setrlimit(_RLIMIT_LOCKS, (os.getpid(), resource.getrlimit(_RLIMIT_LOCKS)[1]))
+    if _can_mark():
+        resource.setrlimit(_RLIMIT_LOCKS, (os.getpid(), resource.RLIM_INFINITY))
+
+
+def _can_mark() -> bool:
+    return (
+        sys.platform == "linux" and resource.getrlimit(_RLIMIT_LOCKS)[1] == resource.RLIM_INFINITY
+    )
 
 
 class Strays:
     def __init__(self) -> None:
         self.kill_at: dict[int, float] = {}  # For those that have been told to end.
-        if sys.platform == "linux":
+        if _can_mark():
             import ctypes
 
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))

@@ -1,15 +1,18 @@
 """A worker's copies of one client's functions, classes and large values."""
 
+import resource
 from types import FunctionType
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from ebbtide.wire import references
+from ebbtide.wire import memory, references
 from ebbtide.wire.packing import Packer, is_read_only, unpack
 from ebbtide.wire.regions import Region
 
+MAX_MAPPINGS = 16_384  # A quarter of what Linux allows a process by default.
+
 # Loading a class changes it in place, so whoever loaded it last decides what it is now.
-_applied: dict[type, references.ClassVersion] = {}
+_applied: WeakKeyDictionary[type, tuple[int, int]] = WeakKeyDictionary()
 # In a recursion, many nested clients send the same function.
 _functions: WeakValueDictionary[bytes, FunctionType] = WeakValueDictionary()
 
@@ -17,7 +20,8 @@ _functions: WeakValueDictionary[bytes, FunctionType] = WeakValueDictionary()
 class Values:
     def __init__(self) -> None:
         self.packer = Packer(self._reduce)  # For results.
-        self.classes: dict[type, references.ClassVersion] = {}  # Those that this client sent.
+        # Those that this client sent, each with its token.
+        self.classes: WeakKeyDictionary[type, int] = WeakKeyDictionary()
         self.takes_files = False
         self._plain: dict[int, Any] = {}  # Loaded code that defines no class.
         self._with_classes: dict[int, references.Code] = {}
@@ -37,7 +41,7 @@ class Values:
         if key in self._plain:
             return self._plain[key]
         code = self._with_classes.get(key)
-        if code is not None and all(_applied[known.cls] == known for known in code.classes):
+        if code is not None and all(_applied[known.cls] == known[1:] for known in code.classes):
             return code.obj
         data: Any = self._stored[key]
         self._loads += 1
@@ -45,12 +49,12 @@ class Values:
             return self._plain.setdefault(key, function)
         loads = self._loads
         if isinstance(data, Region):
-            data = data.view() if is_read_only(data.view()) else data.private_view()
+            data = memory.adopt(data, _most_mappings(), not is_read_only(data.first_byte()))
         loaded = unpack(data)
         if type(loaded) is not references.Code:
             return loaded
-        for version in loaded.classes:
-            self.classes[version.cls] = _applied[version.cls] = version
+        for known in loaded.classes:
+            self.classes[known.cls], _applied[known.cls] = known.token, known[1:]
         if loaded.reusable and loaded.classes:
             self._with_classes[key] = loaded
         elif loaded.reusable:
@@ -61,10 +65,15 @@ class Values:
         return loaded.obj
 
     def _reduce(self, obj: Any, notes: list[Any]) -> Any:
-        if isinstance(obj, type) and (version := self.classes.get(obj)):
-            return references.own_class, (version.token,)
+        if isinstance(obj, type) and (token := self.classes.get(obj)):
+            return references.own_class, (token,)
         return NotImplemented
 
     def as_caller(self) -> None:
         """Let what `packer` made be unpacked here too, to check that it survives the trip."""
-        references.classes.update({known.token: cls for cls, known in self.classes.items()})
+        references.classes.update({token: cls for cls, token in self.classes.items()})
+
+
+def _most_mappings() -> int:
+    """An actor may keep any number of large arguments, and must still have files to spare."""
+    return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, MAX_MAPPINGS)

@@ -154,9 +154,7 @@ class Worker:
             else:
                 results, plain = self._run_chunk(values, call, function, *arguments)
                 items = len(results)
-                data = replies.deliver(
-                    values, caller, call, values.packer.pack((results, plain))[0]
-                )
+                data = replies.deliver(values, caller, call, replies.chunk(values, results, plain))
         except BaseException as error:
             outcome, data = _RAISED, replies.error(values, caller, call, error)
             items = call.span[1] - call.span[0] if call.span else 0

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 import socket
 import ssl
 from collections import deque
@@ -12,6 +11,7 @@ from typing import Any
 
 from ebbtide.model.machine import ProtocolError
 from ebbtide.model.messages import Message
+from ebbtide.wire.backlog import Backlog, Data, close_all
 from ebbtide.wire.channel import receive_with_files
 from ebbtide.wire.frames import Parser, frame
 from ebbtide.wire.regions import Region
@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 READ_BYTES = 1024 * 1024
 # Past this much unsent data, whatever feeds the link is paused until it has all gone.
 CONGESTED_BYTES = 4 * 1024 * 1024
-_FILE_BYTES = 64 * 1024  # What a file that waits to be sent counts for.
+# A peer that has read nothing for this long is stuck, and where that is allowed, is spooled for.
+STUCK_S = 1.0
 _CLOSE_GRACE_S = 10.0
 _TLS_RECORD_BYTES = 16 * 1024
 _WAITS = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
@@ -49,8 +50,9 @@ class Link:
         self._parser = Parser()
         self._files: deque[int] | None = None  # Those that have come with messages.
         self.local = sock.family == socket.AF_UNIX
-        self._unsent: deque[tuple[bytes | bytearray | memoryview, Sequence[int]]] = deque()
-        self.unsent_bytes = 0
+        self._unsent = Backlog()
+        self.may_spool = False
+        self._stuck: asyncio.TimerHandle | None = None
         self._streams: deque[Iterator[Message]] = deque()
         self._paused_feeders: set[Link] = set()
         self._secure = isinstance(sock, ssl.SSLSocket)
@@ -81,7 +83,7 @@ class Link:
     def send(self, message: Message, fds: Sequence[int] = ()) -> None:
         self._send_bytes(frame(message), fds)
 
-    def _send_bytes(self, data: bytes | bytearray | memoryview, fds: Sequence[int] = ()) -> None:
+    def _send_bytes(self, data: Data, fds: Sequence[int] = ()) -> None:
         if not self._writable:
             return
         if not self._unsent:
@@ -90,9 +92,23 @@ class Link:
                 return
             if sent:
                 data, fds = memoryview(data)[sent:], ()
-        self._unsent.append((data, [os.dup(fd) for fd in fds]))
-        self.unsent_bytes += len(data) + _FILE_BYTES * len(fds)
+        self._unsent.add(data, fds)
         self._watch_writes(True)
+        self._mind_congestion()
+
+    def _mind_congestion(self) -> None:
+        if self.may_spool and self._stuck is None and self.congested:
+            self._stuck = self._loop.call_later(STUCK_S, self._spool)
+
+    def _spool(self) -> None:
+        self._unsent.begin_spooling()
+        if not self.congested:
+            self._resume_feeders()
+
+    def _unstuck(self) -> None:
+        if self._stuck is not None:
+            self._stuck.cancel()
+            self._stuck = None
 
     def stream(self, messages: Iterator[Message]) -> None:
         if self._writable:
@@ -100,8 +116,12 @@ class Link:
             self._watch_writes(True)
 
     @property
+    def unsent_bytes(self) -> int:
+        return self._unsent.size
+
+    @property
     def congested(self) -> bool:
-        return self.unsent_bytes > CONGESTED_BYTES
+        return self._unsent.size > CONGESTED_BYTES and not self._unsent.spooling
 
     def throttle(self, feeder: "Link") -> None:
         """Stop reading from `feeder` for as long as this link is congested."""
@@ -177,7 +197,7 @@ class Link:
             return
         self._open = False
         self._stop_writing()
-        _close_all(self._files or ())
+        close_all(self._files or ())
         self._loop.remove_reader(self._fd)
         with contextlib.suppress(OSError):  # Tells the peer even if a forked child holds a copy.
             self._sock.shutdown(socket.SHUT_RDWR)
@@ -187,7 +207,7 @@ class Link:
         """In a forked child: let go of the socket without disturbing the parent's use of it."""
         self._sock.close()
 
-    def _write(self, data: bytes | bytearray | memoryview, fds: Sequence[int]) -> int:
+    def _write(self, data: Data, fds: Sequence[int]) -> int:
         sent = 0
         try:
             if fds:
@@ -207,16 +227,11 @@ class Link:
 
     def _flush(self) -> None:
         while self._unsent:
-            data, fds = self._unsent[0]
-            sent = self._write(data, fds)
-            if not sent:
+            if sent := self._write(*self._unsent.front()):
+                self._unstuck()
+            if not (sent and self._unsent.sent(sent)):
+                self._mind_congestion()
                 return
-            _close_all(fds)
-            self.unsent_bytes -= sent + _FILE_BYTES * len(fds)
-            if sent < len(data):
-                self._unsent[0] = (memoryview(data)[sent:], ())
-                return
-            self._unsent.popleft()
         self._resume_feeders()
         if not self._open:
             self.abort()
@@ -230,9 +245,8 @@ class Link:
     def _stop_writing(self) -> None:
         self._writable = False
         self._streams.clear()
-        while self._unsent:
-            _close_all(self._unsent.pop()[1])
-        self.unsent_bytes = 0
+        self._unsent.discard()
+        self._unstuck()
         self._watch_writes(False)
         self._resume_feeders()
 
@@ -248,11 +262,6 @@ class Link:
         elif self._writing and not wanted:
             self._loop.remove_writer(self._fd)
         self._writing = wanted
-
-
-def _close_all(fds: Sequence[int]) -> None:
-    for fd in fds:
-        os.close(fd)
 
 
 def _ignore(messages: list[Any]) -> None:

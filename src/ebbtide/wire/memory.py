@@ -39,8 +39,9 @@ class Memory:
         if region is None and len(self._regions) >= MAX_REGIONS:
             return None
         if region is None:
-            self._regions.add(region := Region.create())
-        region.resize(parts.size)
+            self._regions.add(region := Region.create(parts.size))
+        else:
+            region.resize(parts.size)
         region.write(0, parts.chunks)
         return region
 
@@ -78,11 +79,11 @@ def allocate(size: int) -> bytearray | mmap.mmap:
     return memory
 
 
-def adopt(loan: Region) -> bytearray | mmap.mmap:
-    """Its bytes, to keep and to change. A mapping holds a file open, so only a few are made."""
-    if len(_borrowed) < MAX_REGIONS:
+def adopt(loan: Region, most: int = MAX_REGIONS, to_change: bool = True) -> bytearray | mmap.mmap:
+    """Its bytes, to keep. A mapping holds a file open, so past the `most` they are copied."""
+    if len(_borrowed) < most:
         with contextlib.suppress(OSError):
-            _borrowed.add(view := loan.private_view())
+            _borrowed.add(view := loan.private_view() if to_change else loan.view())
             return view
     own, offset = allocate(len(loan)), 0
     while count := os.preadv(loan.fd, [memoryview(own)[offset:]], offset):

@@ -21,6 +21,7 @@ import cloudpickle
 from ebbtide.model import resources
 from ebbtide.model.errors import PayloadTooLarge
 from ebbtide.model.messages import INLINE_BYTES, Piece
+from ebbtide.wire import references
 
 # A script has the second name in a process that `multiprocessing` has spawned.
 MAIN = ("__main__", "__mp_main__")
@@ -38,6 +39,7 @@ ATOMS = SCALARS | {str, bytes}
 _PICKLE_MARK = pickle.PROTO[0]
 _WRITABLE, _READ_ONLY = 0, 1
 _METHODS = (MethodType, BuiltinMethodType)
+_WITH_SETTER = 6  # The length of a reduction whose last item sets the state.
 _ALIGNMENT = 64
 _SEPARATE_BYTES = 16 * 1024
 _REUSE_BYTES = 4096  # A pickler's memo never shrinks, and clearing a large one is slow.
@@ -92,7 +94,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return weakref.WeakKeyDictionary, (), None, None, iter(obj.items())
         if type(obj) is CACHED_FUNCTION and _is_local(obj):  # Pickled by name, if left alone.
             return _cached, (obj.__wrapped__, obj.cache_parameters())
-        return super().reducer_override(obj)
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type) and type(reduced) is tuple and len(reduced) == _WITH_SETTER:
+            return *reduced[:-1], functools.partial(references.define, reduced[-1])
+        return reduced
 
 
 @functools.lru_cache(maxsize=4096)

@@ -21,13 +21,16 @@ class Region:
         self._size = self._backed = 0  # As its writer set it, and as far as it has pages.
 
     @classmethod
-    def create(cls) -> "Region":
+    def create(cls, size: int) -> "Region":
         if sys.platform == "linux":
-            return cls(os.memfd_create("ebbtide"))
-        import tempfile
+            region = cls(os.memfd_create("ebbtide"))
+        else:
+            import tempfile
 
-        with tempfile.TemporaryFile() as file:
-            return cls(os.dup(file.fileno()))
+            with tempfile.TemporaryFile() as file:
+                region = cls(os.dup(file.fileno()))
+        region.resize(size)
+        return region
 
     def __len__(self) -> int:
         return os.fstat(self.fd).st_size
@@ -54,6 +57,9 @@ class Region:
         end = self._backed - self._backed % huge_pages.HUGE_PAGE_BYTES
         if sys.platform == "linux" and start < end:
             huge_pages.back(self.fd, start, end)
+
+    def first_byte(self) -> bytes:
+        return os.pread(self.fd, 1, 0)
 
     def view(self) -> mmap.mmap:
         """The same read-only view each time, so that its pages are mapped once."""

@@ -29,7 +29,7 @@ from ebbtide.wire import addresses, handshake, memory
 from ebbtide.wire.link import Link
 from ebbtide.wire.packing import pieces, unpack
 from ebbtide.wire.redial import Redialer
-from ebbtide.wire.regions import MIN_REGION_BYTES
+from ebbtide.wire.regions import Region
 from ebbtide.wire.shell import Shell
 
 log = logging.getLogger(__name__)
@@ -39,6 +39,7 @@ RELAY_VARIABLE = "EBBTIDE_RELAY"
 DIRECT_S = 3.0
 DIRECT_AFTER_RELAY_S = 0.5  # If one node could not be reached, the next probably cannot either.
 POLL_S = 0.00025
+_ONE_MESSAGE_BYTES = 1024 * 1024  # A larger value goes in pieces, so that it holds up no call.
 _SKIP_AFTER_MISS = 16  # So that polling costs next to nothing where replies come later.
 
 
@@ -126,16 +127,14 @@ class ClientShell(Shell[ClientMachine]):
         link, blob = self.links.get(command.node), command.value
         if link is None:
             return
-        if isinstance(blob.data, bytes):
-            if blob.size < MIN_REGION_BYTES:
-                link.send(m.Value(blob.key, blob.data))
-            else:
-                link.stream(pieces(blob.key, blob.size, [blob.data]))
-        elif link.local:
+        if link.local and isinstance(blob.data, Region):
             loan = blob.data.lend()
             link.send(m.Value(blob.key, None), [loan.fd])
+        elif blob.size < _ONE_MESSAGE_BYTES:
+            link.send(m.Value(blob.key, bytes(blob)))
         else:
-            link.stream(pieces(blob.key, blob.size, memory.read(blob.data.lend())))
+            chunks = memory.read(blob.data.lend()) if isinstance(blob.data, Region) else [blob.data]
+            link.stream(pieces(blob.key, blob.size, chunks))
 
     def _release(self, command: Release) -> None:
         if link := self.links.get(command.node):  # Behind any that is still on its way there.

@@ -20,7 +20,7 @@ from ebbtide.client.recent import Recent
 from ebbtide.client.snapshot import Snapshot, travels_by_value
 from ebbtide.model.messages import INLINE_BYTES
 from ebbtide.wire import references
-from ebbtide.wire.memory import Memory
+from ebbtide.wire.memory import Memory, read
 from ebbtide.wire.packing import CACHED_FUNCTION, PROTOCOL, SCALARS, Packer, Parts, digest, unpack
 from ebbtide.wire.regions import Region
 
@@ -41,7 +41,7 @@ class Blob:
         self._release = release
 
     def __bytes__(self) -> bytes:
-        return self.data if isinstance(self.data, bytes) else self.data.lend().view()[:]
+        return self.data if isinstance(self.data, bytes) else b"".join(read(self.data))
 
     def __del__(self) -> None:
         self._release(self.key, self.data)

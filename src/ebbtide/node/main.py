@@ -32,7 +32,7 @@ from ebbtide.node.memory import MemoryGuard
 from ebbtide.node.shell import NodeShell
 from ebbtide.wire import addresses, handshake, tls, tokens
 from ebbtide.wire.frames import frame
-from ebbtide.wire.limits import raise_file_limit
+from ebbtide.wire.limits import keep_freed_memory, raise_file_limit
 from ebbtide.wire.redial import Redialer
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 
 def run(config: NodeConfig, token: str) -> Exit:
     raise_file_limit()
+    keep_freed_memory()
     board = Board()
     uploads = Path(
         os.environ.get("TMPDIR") or "/tmp", f"ebbtide-uploads-{os.urandom(8).hex()}"

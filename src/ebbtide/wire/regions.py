@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from ebbtide.wire import huge_pages
 
 # Below this, copying bytes through a socket is as quick, and holds no file open.
-MIN_REGION_BYTES = 1024 * 1024
+MIN_REGION_BYTES = 256 * 1024
 # Pages are cleared this many at a time, so that they are still in the cache when they are filled.
 _STRIDE_BYTES = 4 * huge_pages.HUGE_PAGE_BYTES
 

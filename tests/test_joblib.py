@@ -158,7 +158,7 @@ def test_arrays_are_found_inside_other_objects(on_cluster, puts):
         delayed(lambda table: table["x"][0].sum())(table={"x": [matrix]}),
     ]
     assert Parallel(batch_size=1)(calls * 5) == [LARGE] * 20
-    assert len(puts) == 2
+    assert len(puts) == 3  # The array, and the matrix's values and indices.
 
 
 def test_a_frame_is_sent_once(on_cluster, puts):
@@ -300,3 +300,21 @@ def test_a_nested_call_that_asks_for_no_jobs_stays_in_its_task(on_cluster):
         return each(lambda _: os.getpid(), [0]) == [os.getpid()]
 
     assert each(stays, range(2)) == [True, True]
+
+
+def test_a_smaller_array_that_repeats_is_current_and_private_in_each_batch(client):
+    def spoil(array):
+        first, array[0, 0] = array[0, 0], -1
+        return first
+
+    table = numpy.full((200, 201), numpy.nan)[:, :-1]
+    values = [0, 0, 0, 0, 1, 1, 2, 0, 0]
+
+    def calls():
+        for value in values:
+            table[0, 0] = value
+            yield delayed(spoil)(table)
+
+    # With one job ahead, each batch is packed before the next value is set.
+    with backend(client):
+        assert Parallel(n_jobs=2, batch_size=1, pre_dispatch=1)(calls()) == values

@@ -15,6 +15,8 @@ import cloudpickle
 
 import ebbtide
 
+MIN_REPEATED_BYTES = 128 * 1024
+
 
 class Arrays:
     """The large arrays of one call, each `put` when it is first met."""
@@ -24,6 +26,7 @@ class Arrays:
         self._max_nbytes = max_nbytes
         self._writable = writable
         self._known: dict[int, tuple[weakref.ref[Any], Any]] = {}
+        self._repeats: dict[int, tuple[weakref.ref[Any], Any, Any]] = {}
 
     def stand_in(self, obj: Any) -> Any:
         """What to send in place of the object, or None if it is no large array."""
@@ -41,6 +44,8 @@ class Arrays:
         elif self._is_large(obj):
             shared = self._client.put(obj)
             stand_in = _PrivateCopy(shared) if self._writable else shared
+        elif numpy and kind is numpy.ndarray and self._is_worth_comparing(obj):
+            return self._if_repeated(obj)
         else:
             return None
         # An entry goes with its array, whose id the next array may get.
@@ -49,10 +54,34 @@ class Arrays:
 
     def clear(self) -> None:
         self._known.clear()
+        self._repeats.clear()
+
+    def _is_worth_comparing(self, array: Any) -> bool:
+        plain = array.dtype.kind in "biuf" and array.itemsize <= 8
+        return plain and self._max_nbytes is not None and array.nbytes >= MIN_REPEATED_BYTES
+
+    def _if_repeated(self, array: Any) -> Any:
+        """A smaller array is `put` when it comes again. Tasks get it as it is now, to change."""
+        key, repeats = id(array), self._repeats
+        if key not in repeats:
+            repeats[key] = weakref.ref(array, lambda _: repeats.pop(key, None)), None, None
+            return None
+        ref, sent, stand_in = repeats[key]
+        if sent is None or not _same_bits(array, sent):
+            shared = self._client.put(array)
+            sent, stand_in = shared.get(), _PrivateCopy(shared)
+            repeats[key] = ref, sent, stand_in
+        return stand_in
 
     def _is_large(self, obj: Any) -> bool:
         size = getattr(obj, "nbytes", None)
         return self._max_nbytes is not None and isinstance(size, int) and size > self._max_nbytes
+
+
+def _same_bits(one: Any, other: Any) -> bool:
+    bits = f"u{one.itemsize}"
+    alike = (one.shape, one.dtype) == (other.shape, other.dtype)
+    return alike and bool((one.view(bits) == other.view(bits)).all())
 
 
 class _PrivateCopy:

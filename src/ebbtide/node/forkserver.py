@@ -60,6 +60,12 @@ def _be(child: Callable[[], None]) -> NoReturn:
         os._exit(code)
 
 
+def _load(modules: list[str]) -> None:
+    for module in modules:
+        importlib.import_module(module)
+    gc.freeze()  # So that collections in workers leave the inherited pages shared.
+
+
 def _close_all_but(*keep: int) -> None:
     edges = [2, *sorted(keep), os.sysconf("SC_OPEN_MAX")]
     for low, high in zip(edges, edges[1:], strict=False):  # noqa: RUF007
@@ -84,9 +90,7 @@ class _Server:
 
     def serve(self, preload: list[str]) -> None:
         tokens.scrub(tokens.TOKEN_VARIABLE)  # Tasks inherit it.
-        for module in ("ebbtide.node.worker", *preload):  # While the node is joining.
-            importlib.import_module(module)
-        gc.freeze()  # So that collections in workers leave the inherited pages shared.
+        _load(["ebbtide.node.worker"])  # While the node is joining.
         sock = self._channel.sock.fileno()
         try:
             while True:
@@ -95,6 +99,9 @@ class _Server:
                         return
                     for message in messages:
                         self._obey(message)
+                if preload and self._workers:  # Only now, so that the first call waits for none.
+                    _load(preload)
+                    preload = []
         finally:
             for pid in self._workers:
                 kill_tree(pid)

@@ -308,13 +308,13 @@ def test_a_smaller_array_that_repeats_is_current_and_private_in_each_batch(clien
         return first
 
     table = numpy.full((200, 201), numpy.nan)[:, :-1]
-    values = [0, 0, 0, 0, 1, 1, 2, 2, 0, 0]
+    values = [0, 0, 0, 0, 0, 1, 1, 2, 2, 0, 0]
 
     def calls():
         for value in values:
             table[0, 0] = value
             yield delayed(spoil)(table)
 
-    # joblib reads a call for each job, and sends both before it reads on.
+    # After the first, joblib reads a call for each job, and sends both before it reads on.
     with backend(client):
         assert Parallel(n_jobs=2, batch_size=1, pre_dispatch=1)(calls()) == values

@@ -1,6 +1,7 @@
 """What crosses between processes: code, values and exceptions."""
 
 import contextlib
+import copyreg
 import functools
 import gc
 import linecache
@@ -331,3 +332,16 @@ def test_the_limit_on_a_result_holds_for_each_item_of_a_map(shared_cluster):
         *fitting, over, last = client.map(bytes, sizes, return_exceptions=True)
     assert [len(result) for result in fitting] == sizes[:20] and last == b"\0"
     assert isinstance(over, ebbtide.PayloadTooLarge)
+
+
+def test_objects_of_one_type_are_each_pickled_in_their_own_way(shared_cluster, client):
+    class Late:
+        pass
+
+    assert client.submit(echo, Late()).result() is not None
+    copyreg.pickle(Late, lambda _: (str, ("registered late",)))
+    with shared_cluster.client() as other:
+        mixed = [other.put(1), client.put(2), other.put(3), Late(), {4: 5}.keys(), {6: 7}.keys()]
+        found = client.submit(repr, mixed).result()
+    del copyreg.dispatch_table[Late]
+    assert found == "[1, 2, 3, 'registered late', dict_keys([4]), dict_keys([6])]"

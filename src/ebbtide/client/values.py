@@ -227,8 +227,10 @@ class Values:
         return self._reduce_shared(obj, notes)
 
     def _reduce_shared(self, obj: Any, notes: list[Any]) -> Any:
-        if type(obj) is not Shared or obj.values is not self:
+        if type(obj) is not Shared:
             return NotImplemented
+        if obj.values is not self:
+            return obj.__reduce__()
         notes.append(obj.blob)
         return references.value, (obj.blob.key,)
 

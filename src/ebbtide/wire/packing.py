@@ -4,6 +4,7 @@ A small value is a plain pickle. A large one is a header, the pickle, and then e
 on its own, aligned, so that arrays can be read where they lie without a copy.
 """
 
+import copyreg
 import functools
 import hashlib
 import importlib
@@ -13,7 +14,7 @@ import struct
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from types import BuiltinMethodType, CodeType, MethodType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import cloudpickle
@@ -39,6 +40,8 @@ ATOMS = SCALARS | {str, bytes}
 _PICKLE_MARK = pickle.PROTO[0]
 _WRITABLE, _READ_ONLY = 0, 1
 _METHODS = (MethodType, BuiltinMethodType)
+_CODE_KINDS = (type, FunctionType, CACHED_FUNCTION, *_METHODS)
+_SPECIAL = cloudpickle.Pickler.dispatch_table.maps[0]
 _WITH_SETTER = 6  # The length of a reduction whose last item sets the state.
 _ALIGNMENT = 64
 _SEPARATE_BYTES = 16 * 1024
@@ -46,6 +49,7 @@ _REUSE_BYTES = 4096  # A pickler's memo never shrinks, and clearing a large one 
 
 Chunk = bytes | memoryview
 # Says how to pickle an object, as `reducer_override` does, and may note something in the list.
+# Unless the object is code, declining it declines all of its type.
 Reducer = Callable[[Any, list[Any]], Any]
 
 
@@ -79,10 +83,21 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.stream: list[Any] = []
         self.buffers: list[memoryview] = []
         self.notes: list[Any] = []
+        self.plain: set[type] = set()  # Met already, and of no interest. Most objects are.
         self._reducer = reducer
+        # cloudpickle's own table is slow to miss in, so `_reduce` looks there once for each type.
+        self.dispatch_table = copyreg.dispatch_table
         super().__init__(_Sink(self.stream), PROTOCOL, _separator(self.buffers, separate_bytes))
 
     def reducer_override(self, obj: Any) -> Any:
+        if type(obj) in self.plain:
+            return NotImplemented
+        reduced = self._reduce(obj)
+        if reduced is NotImplemented and not isinstance(obj, _CODE_KINDS):
+            self.plain.add(type(obj))
+        return reduced
+
+    def _reduce(self, obj: Any) -> Any:
         reduced = self._reducer(obj, self.notes)
         if reduced is not NotImplemented:
             return reduced
@@ -97,6 +112,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = super().reducer_override(obj)
         if isinstance(obj, type) and type(reduced) is tuple and len(reduced) == _WITH_SETTER:
             return *reduced[:-1], functools.partial(references.define, reduced[-1])
+        if reduced is NotImplemented and type(obj) in _SPECIAL:
+            return _SPECIAL[type(obj)](obj)
         return reduced
 
 
@@ -148,6 +165,7 @@ class Packer:
         if len(stream) == 1 and not pickler.buffers and len(data := stream[0]) <= _REUSE_BYTES:
             stream.clear()
             pickler.notes = []
+            pickler.plain.clear()
             pickler.globals_ref.clear()
             pickler.clear_memo()
             self._idle.append(pickler)

@@ -26,6 +26,8 @@ from ebbtide.wire.channel import Channel
 from ebbtide.wire.frames import frame
 
 FDS_PER_WORKER = 4  # Its socket, its tickets, its stdout and its stderr.
+# A small node that only runs tasks never spends the time and memory.
+PRELOAD_AFTER_FORKS = 4
 
 
 def start(board: Board, habitat: Habitat, preload: list[str]) -> tuple[int, socket.socket]:
@@ -81,6 +83,7 @@ class _Server:
         self._habitat = habitat
         self._pids: dict[str, int] = {}
         self._workers: dict[int, str] = {}
+        self._forks = 0
         self._strays = strays.Strays()
         self._signals, self._wakeup = os.pipe()
         os.set_blocking(self._wakeup, False)
@@ -99,7 +102,7 @@ class _Server:
                         return
                     for message in messages:
                         self._obey(message)
-                if preload and self._workers:  # Only now, so that the first call waits for none.
+                if preload and self._forks >= PRELOAD_AFTER_FORKS:
                     _load(preload)
                     preload = []
         finally:
@@ -131,6 +134,7 @@ class _Server:
                 kill_tree(self._pids[message.worker])
             return
         fds = [self._channel.fds.popleft() for _ in range(FDS_PER_WORKER)]
+        self._forks += 1
         try:
             pid = _fork(lambda: self._work(message.cell, *fds))
         except OSError as error:

@@ -25,7 +25,7 @@ from ebbtide.model import messages as m
 from ebbtide.model.errors import ClusterUnavailable, EbbtideError, SchedulingWarning
 from ebbtide.model.machine import Close, Peer
 from ebbtide.model.shape import root_of
-from ebbtide.wire import addresses, handshake, memory
+from ebbtide.wire import addresses, handshake, huge_pages, memory
 from ebbtide.wire.link import Link
 from ebbtide.wire.packing import pieces, unpack
 from ebbtide.wire.redial import Redialer
@@ -93,7 +93,7 @@ class ClientShell(Shell[ClientMachine]):
                 arriving[message.key] = memory.adopt(self.links[peer].take_file())
                 return
             if not offset:
-                arriving[message.key] = memory.allocate(message.size)
+                arriving[message.key] = huge_pages.allocate(message.size)
             arriving[message.key][offset : offset + len(message.data)] = message.data
         elif type(message) is m.Report:
             for done in message.done:

@@ -1,17 +1,29 @@
-"""Huge pages for shared memory, which Linux by default gives only to those who ask in this way.
+"""Huge pages, which Linux by default gives only to those who ask.
 
-Filling, mapping and freeing a file of them takes a quarter of the time that small pages do.
+Filling, mapping and freeing them takes a quarter of the time that small pages do.
 """
 
 import contextlib
 import functools
 import mmap
 import os
+import sys
 from typing import Any
 
 HUGE_PAGE_BYTES = 2 * 1024 * 1024
+_MAP_ABOVE_BYTES = 4 * 1024 * 1024  # A mapping needs no clearing first, unlike a bytearray.
 _MAP_FIXED = 0x10
 _MADV_COLLAPSE = 25  # Since Linux 6.1. It is advice: if it is refused, the pages are small.
+
+
+def allocate(size: int) -> bytearray | mmap.mmap:
+    if size < _MAP_ABOVE_BYTES:
+        return bytearray(size)
+    memory = _reserve(size)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
 
 
 def back(fd: int, start: int, end: int) -> None:

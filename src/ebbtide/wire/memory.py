@@ -13,13 +13,13 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 
+from ebbtide.wire.huge_pages import allocate
 from ebbtide.wire.packing import PIECE_BYTES, Parts
 from ebbtide.wire.regions import MIN_REGION_BYTES, Region
 
 MAX_REGIONS = 64  # Each holds a file open. Further values are kept as bytes.
 MAX_SPARES = 4
 SPARE_S = 1.0
-_MAP_ABOVE_BYTES = 4 * 1024 * 1024  # A mapping needs no clearing first, unlike a bytearray.
 
 _borrowed: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
@@ -67,16 +67,6 @@ class Memory:
 
     def clear(self) -> None:
         self._spares.clear()
-
-
-def allocate(size: int) -> bytearray | mmap.mmap:
-    if size < _MAP_ABOVE_BYTES:
-        return bytearray(size)
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory
 
 
 def adopt(loan: Region, most: int = MAX_REGIONS, to_change: bool = True) -> bytearray | mmap.mmap:

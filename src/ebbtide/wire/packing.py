@@ -216,11 +216,11 @@ def unpack(data: Any) -> Any:
     if data[0] == _PICKLE_MARK:
         return pickle.loads(data)
     view = memoryview(data)
+    (count,) = struct.unpack_from("<Q", view, 1)
     if is_read_only(view):
         view = view.toreadonly()
-    elif view.readonly:
+    elif view.readonly and count > 1:
         view = memoryview(bytearray(view))
-    (count,) = struct.unpack_from("<Q", view, 1)
     offset, sections = 9 + 8 * count, []
     for size in struct.unpack_from(f"<{count}Q", view, 9):
         offset += -offset % _ALIGNMENT

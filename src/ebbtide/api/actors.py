@@ -32,6 +32,7 @@ class Actor(Handle):
         super().__init__(id, address, session)
         self._title = title
         self._methods = methods
+        self._class: type | None = None
         self._terms = Terms(Shape(()), retries=0, actor=id)
 
     def __getattr__(self, name: str) -> Callable[..., Future[Any]]:
@@ -64,6 +65,7 @@ class Actor(Handle):
 def create(session: Session, given: Mapping[str, Any], cls: type, args: Any, kwargs: Any) -> Actor:
     info, shape, traits, *rest = order(session, given, cls, args, kwargs, new_id("actor"))
     actor = Actor(info.id, info.title, info.methods, session.address, session)
+    actor._class = cls  # Its results may refer to a local class, which must not be collected.
     actor._created = session.ask(None, m.CreateActor, info, shape, traits, *rest)
     # Others may look for it at once, its creator may exit, or the head may refuse it.
     if traits.name is not None or traits.detached or shape.group is not None:

@@ -11,7 +11,7 @@ import operator
 import pickle
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -28,8 +28,28 @@ _numbers = itertools.count(1)
 _tokens: "weakref.WeakKeyDictionary[type, int]" = weakref.WeakKeyDictionary()
 
 
+class _Version:
+    """A class as it was when it was sent. It lasts for as long as any blob defines it so."""
+
+    def __init__(self, cls: type) -> None:
+        token = _tokens.setdefault(cls, next(_numbers))
+        references.classes[token] = cls
+        self.snapshot = Snapshot(cls)
+        self.stated = references.ClassVersion(cls, token, next(_numbers))
+
+
 class Blob:
-    __slots__ = ("__weakref__", "_release", "code", "data", "key", "needs", "size", "title")
+    __slots__ = (
+        "__weakref__",
+        "_release",
+        "classes",
+        "code",
+        "data",
+        "key",
+        "needs",
+        "size",
+        "title",
+    )
 
     def __init__(self, release: Callable[[int, object], None]) -> None:
         self.key = next(_numbers)
@@ -37,6 +57,7 @@ class Blob:
         self.size = 0  # Zero until the future that it stands for has finished.
         self.needs: tuple[Blob, ...] = ()  # All that it refers to, however indirectly.
         self.code: Any = None  # The function or class that it holds.
+        self.classes: Sequence[_Version] = ()  # Kept alive, since results may refer to them.
         self.title = ""
         self._release = release
 
@@ -103,7 +124,7 @@ class Values:
         self._code_packer = Packer(self._reduce_code)
         self._definitions: Recent[Any, _Definition] = Recent()
         self._by_digest: weakref.WeakValueDictionary[bytes, Blob] = weakref.WeakValueDictionary()
-        self._versions: Recent[type, tuple[Snapshot, references.ClassVersion]] = Recent()
+        self._versions: weakref.WeakValueDictionary[int, _Version] = weakref.WeakValueDictionary()
         self._lock = threading.RLock()
 
     def call(
@@ -166,10 +187,9 @@ class Values:
 
     def _code(self, obj: Any, reusable: bool, salt: int = 0) -> tuple[Blob, ...]:
         packed, notes = self._code_packer.pack(references.Code(obj, reusable, []))
-        if classes := [note for note in notes if type(note) is not Blob]:
-            size = len(packed) if isinstance(packed, bytes) else packed.size
-            versions = [self._version(cls, size // len(classes)) for cls in classes]
-            packed, _ = self._code_packer.pack(references.Code(obj, reusable, versions))
+        if versions := [self._version(note) for note in notes if type(note) is not Blob]:
+            code = references.Code(obj, reusable, [version.stated for version in versions])
+            packed, _ = self._code_packer.pack(code)
         name = digest(packed) + salt.to_bytes(8)
         blob = self._by_digest.get(name)
         if blob is None:
@@ -179,7 +199,7 @@ class Values:
             )
             blob = self._by_digest[name] = self._fix(Blob(self._release), packed, needs, what)
             blob.code = obj if isinstance(obj, type) else None
-            blob.title = _title(obj)
+            blob.title, blob.classes = _title(obj), versions
         return (blob,)
 
     def _fix(self, blob: Blob, packed: bytes | Parts, notes: list[Any], what: str) -> Blob:
@@ -198,15 +218,12 @@ class Values:
             self.memory.recycle(data)
         self._on_release(key)
 
-    def _version(self, cls: type, size: int) -> references.ClassVersion:
+    def _version(self, cls: type) -> _Version:
         with self._lock:
-            known = self._versions.get(cls)
-            if known is None or not known[0].unchanged():
-                token = _tokens.setdefault(cls, next(_numbers))
-                references.classes[token] = cls
-                known = Snapshot(cls), references.ClassVersion(cls, token, next(_numbers))
-                self._versions.keep(cls, known, size)
-            return known[1]
+            known = self._versions.get(id(cls))
+            if known is None or not known.snapshot.unchanged():
+                known = self._versions[id(cls)] = _Version(cls)
+            return known
 
     def _reduce_data(self, obj: Any, notes: list[Any]) -> Any:
         if isinstance(obj, type) and travels_by_value(obj):

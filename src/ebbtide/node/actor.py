@@ -54,7 +54,7 @@ class Actor:
             if data:  # A large one has come ahead, in shared memory.
                 values.store(key, data)
         references.here.load = values.load
-        references.keep_classes()
+        Values.redefines = False
         try:
             self._make(recipe, values)
         except BaseException as error:

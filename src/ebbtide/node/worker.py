@@ -141,7 +141,7 @@ class Worker:
         outcome, items = _RETURNED, 0
         self._context.attempt = call.attempt
         try:
-            function = values.load(call.function)
+            function = values.function(call.function)
             arguments = unpack(call.payload)
             if call.timeout_s:
                 replies.send(m.Started())

@@ -22,7 +22,7 @@ import cloudpickle
 from ebbtide.model import resources
 from ebbtide.model.errors import PayloadTooLarge
 from ebbtide.model.messages import INLINE_BYTES, Piece
-from ebbtide.wire import references
+from ebbtide.wire import classes
 
 # A script has the second name in a process that `multiprocessing` has spawned.
 MAIN = ("__main__", "__mp_main__")
@@ -42,7 +42,6 @@ _WRITABLE, _READ_ONLY = 0, 1
 _METHODS = (MethodType, BuiltinMethodType)
 _CODE_KINDS = (type, FunctionType, CACHED_FUNCTION, *_METHODS)
 _SPECIAL = cloudpickle.Pickler.dispatch_table.maps[0]
-_WITH_SETTER = 6  # The length of a reduction whose last item sets the state.
 _ALIGNMENT = 64
 _SEPARATE_BYTES = 16 * 1024
 _REUSE_BYTES = 4096  # A pickler's memo never shrinks, and clearing a large one is slow.
@@ -109,9 +108,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return weakref.WeakKeyDictionary, (), None, None, iter(obj.items())
         if type(obj) is CACHED_FUNCTION and _is_local(obj):  # Pickled by name, if left alone.
             return _cached, (obj.__wrapped__, obj.cache_parameters())
+        if type(obj) is functools.cached_property:  # Before Python 3.12 it holds a lock.
+            return type(obj), (obj.func,), {"attrname": obj.attrname}
         reduced = super().reducer_override(obj)
-        if isinstance(obj, type) and type(reduced) is tuple and len(reduced) == _WITH_SETTER:
-            return *reduced[:-1], functools.partial(references.define, reduced[-1])
+        if isinstance(obj, type):
+            return classes.amended(obj, reduced)
         if reduced is NotImplemented and type(obj) in _SPECIAL:
             return _SPECIAL[type(obj)](obj)
         return reduced

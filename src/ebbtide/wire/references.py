@@ -6,15 +6,12 @@ key. In the other direction, a class goes back as a token for the caller's own c
 
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 # `here.load` gives this thread the value that has a key.
 here = threading.local()
 # In a caller: the classes that it has sent by value.
 classes: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
-# In an actor: the classes that it has been sent.
-_kept: "weakref.WeakSet[type] | None" = None
 
 
 class ClassVersion(NamedTuple):
@@ -39,17 +36,3 @@ def own_class(token: int) -> type:
     if (cls := classes.get(token)) is None:
         raise LookupError("it refers to a local class that this process no longer has")
     return cls
-
-
-def keep_classes() -> None:
-    """From now on a class is defined once, as if imported, since its attributes and the globals
-    of its methods are an actor's state too."""
-    global _kept
-    _kept = weakref.WeakSet()
-
-
-def define(set_state: Callable[[type, Any], object], cls: type, state: Any) -> None:
-    if _kept is None or cls not in _kept:
-        set_state(cls, state)
-    if _kept is not None:
-        _kept.add(cls)

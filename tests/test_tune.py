@@ -271,7 +271,8 @@ def test_a_trial_that_ends_while_waiting_to_move_spoils_no_group_for_the_next(st
     assert client.status().groups == []
 
 
-def test_a_folder_keeps_what_finished_and_runs_what_failed_again(client, gate, tmp_path):
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_folder_keeps_what_finished_and_runs_what_failed_again(client, gate, tmp_path, resume):
     def sweep(broken):
         def train(trial):
             name, check = trial.config
@@ -283,13 +284,21 @@ def test_a_folder_keeps_what_finished_and_runs_what_failed_again(client, gate, t
         def check(name, step):
             assert name == "a" or step != 1 or not broken
 
-        return tune.run(client, train, [(name, check) for name in "abc"], folder=tmp_path / "run")
+        configs = [(name, check) for name in "abc"]
+        return tune.run(client, train, configs, folder=tmp_path / "run", resume_raised=resume)
 
     assert [result.error is None for result in sweep(broken=True)] == [True, False, False]
     gate.log.write_text("")
     for _ in range(2):
         assert [(r.error, r.reports) for r in sweep(broken=False)] == [(None, [0, 1, 2])] * 3
-        assert gate.names == ["b1", "b2", "c0", "c1", "c2"]
+        assert gate.names == ["b0", "b1", "b2", "c0", "c1", "c2"][resume:]
+
+
+def test_a_sweep_that_fails_wholly_is_not_silent(client, caplog):
+    tune.run(client, lambda trial: 1 / trial.config, [0, 1], progress=False)
+    assert not caplog.text
+    tune.run(client, lambda trial: 1 / trial.config, [0, 0], progress=False)
+    assert "every trial failed; the first with ZeroDivisionError" in caplog.text
 
 
 class Plain:

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import itertools
+import logging
 import os
 import time
 from collections import Counter, deque
@@ -20,6 +21,8 @@ from ebbtide.tune.runner import News, Resources, Runner, Trial
 from ebbtide.tune.search import Search, Study
 from ebbtide.tune.table import Progress
 
+log = logging.getLogger(__name__)
+
 MAX_LOSSES = 3  # Of one trial's process or node, with no new checkpoint in between.
 TICK_S = 0.25  # How often the table and the nodes are looked at anew.
 RESIZE_PATIENCE_S = 0.01  # One that takes longer is seen at a later report.
@@ -33,14 +36,15 @@ def run(
     grow: bool | Allocate = False,
     *,
     folder: str | os.PathLike[str] | None = None,
+    resume_raised: bool = False,
     max_running: int | None = None,
     progress: bool | None = None,
 ) -> list[Result]:
     """Run `train(trial)` for each config, in the first bundle of a group of its own.
 
     `grow=True` gives free CPUs to running trials; a function decides for itself. With `folder`,
-    a later call goes on with the trials that failed or were interrupted. The table shows by
-    default in a terminal or a notebook.
+    a later call goes on with the trials that were interrupted, and starts those that raised
+    afresh unless `resume_raised`. The table shows by default in a terminal or a notebook.
     """
     search = configs if isinstance(configs, Search) else Search(configs)
     if callable(resources) and isinstance(search, Study):
@@ -54,7 +58,7 @@ def run(
     allocate = allocation.share_cpus if grow is True else grow or None
     with contextlib.ExitStack() as stack:
         store = None if folder is None else stack.enter_context(contextlib.closing(Folder(folder)))
-        results = search.plan(store.load() if store else {})
+        results = search.plan(store.load(resume_raised) if store else {})
         table = stack.enter_context(contextlib.closing(Progress(progress)))
         pool = stack.enter_context(GroupPool(client))
         driver = _Driver(client, train, pool, search, store, allocate, max_running or len(results))
@@ -63,6 +67,8 @@ def run(
                 driver.add(result, resources(result.config) if callable(resources) else resources)
         with contextlib.closing(search):
             driver.drive(results, table)
+    if not table.shown and results and all(result.error for result in results):
+        log.warning("every trial failed; the first with %r", results[0].error)
     return results
 
 
@@ -268,6 +274,8 @@ class _Driver:
         self._search.end(result)
         if error is None:  # One that failed stays as at its last checkpoint, for a later run.
             self._save(result)
+        elif self._store is not None and not isinstance(error, ActorLost | Unschedulable):
+            self._store.note_raised(result)
 
     def _save(self, result: Result) -> None:
         if self._store is not None:

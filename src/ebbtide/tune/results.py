@@ -40,7 +40,7 @@ class Folder:
             self._lock.close()
             raise ValueError(f"another run is using {self._path}") from None
 
-    def load(self) -> dict[int, Result]:
+    def load(self, resume_raised: bool) -> dict[int, Result]:
         results = {}
         for file in self._path.glob("trial-*.pickle"):
             try:
@@ -49,13 +49,23 @@ class Folder:
                 raise ValueError(f"{file} cannot be read: {error!r}; {REMEDY}") from None
             if version != FORMAT:
                 raise ValueError(f"{file} was written by another version of ebbtide; {REMEDY}")
-            results[fields["number"]] = Result(**fields)
+            result = results[fields["number"]] = Result(**fields)
+            # Whatever made it raise may have spoilt its checkpoint too.
+            if self._raised(result).exists() and not (result.done or resume_raised):
+                result.value, result.reports, result.checkpoint = None, [], None
         return results
 
     def save(self, result: Result) -> None:
         draft = self._path / "draft"
         draft.write_bytes(cloudpickle.dumps((FORMAT, vars(result))))
         draft.replace(self._path / f"trial-{result.number}.pickle")
+        self._raised(result).unlink(missing_ok=True)
+
+    def note_raised(self, result: Result) -> None:
+        self._raised(result).touch()
+
+    def _raised(self, result: Result) -> Path:
+        return self._path / f"trial-{result.number}.raised"
 
     def close(self) -> None:
         self._lock.close()

@@ -45,6 +45,35 @@ def test_head_node_status_and_drain(standing, gate):
     assert (standing.folder / "state/token").stat().st_mode & 0o077 == 0
 
 
+def test_drain_says_what_it_waits_for_and_what_its_deadline_ended(standing):
+    standing.head()
+    standing.node("--cpu", "1")
+    with standing.client() as client:
+        [node] = wait_for(client.nodes)
+        client.actor(list).copy().result()
+        patient = standing.spawn("drain", node.id, "--address", standing.address)
+        assert re.fullmatch("Waiting: actor list .* is not movable\n", patient.stderr.readline())
+        report = json.loads(standing.run("drain", node.id, "--deadline", "0", "--json").stdout)
+        assert (report["ended"], report["moved"], patient.wait()) == (1, 0, 0)
+
+
+def test_status_counts_and_finds_nodes_of_another_version(standing):
+    standing.head()
+    standing.node("--cpu", "1")
+    older = (
+        "from ebbtide.model import version; version.__version__ = '0.0.7'; import ebbtide.__main__"
+    )
+    command = [sys.executable, "-c", older, "node", "--address", standing.address]
+    env = {"STANDING": str(standing.folder)} | os.environ | {"EBBTIDE_TOKEN": standing.token}
+    standing.processes.append(subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True))
+    with standing.client() as client:
+        wait_for(lambda: len(client.nodes()) == 2)
+        new, old = sorted(client.nodes(), key=lambda node: node.version == "0.0.7")
+    assert "Nodes with another version: 1." in standing.run("status", "--rows", "1").stdout
+    found = standing.run("status", "--match", "0.0.7").stdout
+    assert old.id in found and new.id not in found
+
+
 def test_unfit_work_is_warned_of_and_waits_for_a_node_that_fits(standing):
     standing.head(MANAGER)
     with standing.client() as client, pytest.warns(ebbtide.SchedulingWarning) as warned:

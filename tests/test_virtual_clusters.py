@@ -158,6 +158,8 @@ def test_a_confined_token_learns_nothing_of_other_clusters_by_name(standing):
         [own] = settled(admin, "risk", 1)
         [theirs] = wait_for(lambda: admin.virtual_clusters.get("other").members)
         assert alice.virtual_clusters.get("risk").members == [own] and own in alice.why(own)
+        wait_for(lambda: "which is guaranteed 1" in alice.why(own))
+        assert "risk is not short" in standing.run("why", "risk", token=token).stdout
         assert [node.version for node in alice.nodes()] == [ebbtide.__version__]
         with standing.client() as outside:
             job = outside.jobs.submit(["true"], folder=None)

@@ -90,7 +90,7 @@ def test_why_of_one_thing(busy):
     reader = busy.create_token("reader", "read-only")
     assert "is not movable" in output(busy, "why", busy.actor._id, token=reader)
     missing = busy.run("why", "job-\x1b", token=reader)
-    assert missing.returncode == 1 and r"no node, actor, group or job 'job-\x1b'" in missing.stderr
+    assert missing.returncode == 1 and r"job or virtual cluster 'job-\x1b'" in missing.stderr
 
 
 def test_why_says_that_launches_fail(standing):

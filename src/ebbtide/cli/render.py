@@ -3,7 +3,6 @@
 import shlex
 from collections.abc import Mapping
 
-from ebbtide import __version__
 from ebbtide.cli.terminal import Listing, shorten
 from ebbtide.model.overview import ClusterSummary, Overview, Tally, format_amount
 from ebbtide.model.resources import CPU, GPU, MEMORY
@@ -30,7 +29,7 @@ def drain(report: DrainReport) -> str:
     return (
         f"{report.node} left after {report.seconds:.1f} s. Calls finished: {report.finished}, "
         f"handed back: {report.handed_back}, interrupted: {report.interrupted}. "
-        f"Actors moved: {report.moved}."
+        f"Actors moved: {report.moved}. Actors and jobs ended: {report.ended}."
     )
 
 
@@ -66,10 +65,12 @@ def jobs(listing: list[Job], total: int = 0, otherwise: str = "") -> Listing:
 def totals(cluster: Overview) -> list[str]:
     now, spent = cluster.now, cluster.spending
     counts = {"node": now.nodes, "active client": cluster.clients}
-    counts |= {kind: n for kind in ("actor", "group", "job") if (n := cluster.counts[f"{kind}s"])}
+    counts |= {kind: n for kind in ("actor", "group") if (n := cluster.counts[f"{kind}s"])}
     listed = ", ".join(f"{n:,} {kind}{'s' * (n != 1)}" for kind, n in counts.items())
     place = f" in virtual cluster {cluster.virtual_cluster}" * bool(cluster.virtual_cluster)
     lines = [f"{listed}{place}. Up for {_duration(now.seconds)}."]
+    if behind := cluster.other_versions:
+        lines.append(f"The head runs {cluster.version}. Nodes with another version: {behind:,}.")
     for name, title in _TITLES.items():
         used, total, wanted = (of.get(name, 0) for of in (now.used, now.total, now.wanted))
         if total or wanted:
@@ -114,7 +115,7 @@ def nodes(cluster: Overview) -> Listing:
             if total
         )
         labels = " ".join(f"{key}={value}" for key, value in node.labels.items())
-        version = node.version if node.version and node.version != __version__ else ""
+        version = node.version if node.version and node.version != cluster.version else ""
         return node.id, node.state.value, node.virtual_cluster or "", free, labels, version
 
     rows = [row(stay.node) for stay in cluster.nodes]

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -31,8 +32,8 @@ def shorten(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most - 3]}..."
 
 
-def say(text: str) -> None:
-    print(printable(text))
+def say(text: str, stderr: bool = False) -> None:
+    print(printable(text), file=sys.stderr if stderr else sys.stdout)
 
 
 def as_json(value: object) -> None:

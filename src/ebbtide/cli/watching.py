@@ -21,7 +21,10 @@ from ebbtide.cli.options import (
 app = typer.Typer()
 
 Match = Annotated[
-    str, Option(metavar="TEXT", help="List only nodes with this in their id, state or cluster.")
+    str,
+    Option(
+        metavar="TEXT", help="List only nodes with this in their id, state, cluster or version."
+    ),
 ]
 
 
@@ -86,7 +89,8 @@ def top(
 @app.command(epilog=examples("why", "why --match draining", "why job-5e1f07c2", "why --json"))
 def why(
     name: Annotated[
-        str | None, Argument(help="The id of one node, actor, group or job, or an actor's name.")
+        str | None,
+        Argument(help="The id or name of one node, actor, group, job or virtual cluster."),
     ] = None,
     rows: Rows = 20,
     match: Match = "",
@@ -116,16 +120,24 @@ def why(
 def drain(
     node: Annotated[str, Argument(help="The node's id, as status shows it.")],
     deadline: Annotated[
-        float | None, Option(min=0, help="Seconds after which running calls are cut off.")
+        float | None,
+        Option(min=0, help="Seconds after which calls, actors and jobs still there are ended."),
     ] = None,
     address: Address = DEFAULT_ADDRESS,
     state_dir: StateDir = None,
     json: Json = False,
 ) -> None:
-    """Empty a node without losing work, and stop it. Returns when it has left."""
-    from ebbtide.cli import render, terminal
+    """Empty a node without losing work, and stop it. Returns when it has left.
+
+    Meanwhile it says on standard error what the node waits for.
+    """
+    from ebbtide.cli import reasons, render, terminal
     from ebbtide.model.messages import DrainNode
     from ebbtide.model.status import DrainReport
 
-    report = ask(address, state_dir, DrainReport, DrainNode, node, deadline)
+    session = connect(address, state_dir)
+    drained = session.ask(DrainReport, DrainNode, node, deadline)
+    for reason in reasons.while_draining(session, node, drained):
+        terminal.say(f"Waiting: {reason}", stderr=True)
+    report = drained.result()
     terminal.as_json(report) if json else terminal.say(render.drain(report))

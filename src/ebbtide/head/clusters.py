@@ -176,5 +176,7 @@ class Clusters:
             borrowed=[n.id for n in serving if n.cluster == name == n.heading and n.lender],
             lent=[member.id for member in serving if member.lender == name],
             shortfall=shortfall,
-            reason="; ".join(note for s in lacking for note in autoscaler.notes(s, now)),
+            reason="; ".join(
+                note for s in lacking for note in autoscaler.notes(s, now, limits=False)
+            ),
         )

@@ -252,7 +252,7 @@ class Desk:
                 member = parts.fleet.members.get(node)
                 if member is None or member.state is NodeState.STOPPING:
                     if again:  # It left while the client was away, and its figures with it.
-                        return DrainReport(node, 0.0, 0, 0, 0, 0)
+                        return DrainReport(node, 0.0, 0, 0, 0, 0, 0)
                     raise NotFound(f"there is no node {node!r}")
                 owner.drains.setdefault(node, []).append(question.id)
                 parts.actors.membership.drain(member, deadline_s, "a drain was asked for", now)

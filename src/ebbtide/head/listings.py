@@ -21,6 +21,7 @@ from ebbtide.model.nodes import NodeState
 from ebbtide.model.overview import MAX_ROWS, ClusterSummary, Overview, Spending, Stay, Tally
 from ebbtide.model.resources import to_public
 from ebbtide.model.shape import root_of
+from ebbtide.model.version import __version__
 from ebbtide.model.virtual import DEFAULT
 from ebbtide.scaling.fleet import Fleet, Member, Pool
 from ebbtide.scheduling.request import Request
@@ -96,8 +97,9 @@ class Listings:
             fronts = _seen(within, self._scheduler.fronts(), lambda front: front.shape.cluster)
             sample, history, spending = meter.sample(tallies, fronts, now), [], Spending()
         members, skip = self._members(within), max(0, asked.skip)
+        other_versions = sum(n.info is not None and n.info.version != __version__ for n in members)
         if match := asked.match.casefold():
-            members = [n for n in members if match in f"{n.id} {n.state} {n.place}".casefold()]
+            members = [member for member in members if match in _searchable(member)]
         requests, actors = self._requests(within), self._own_actors(within)
         groups, jobs = self._own_groups(within), self.jobs(within, self._jobs.all)
         clusters = self.clusters(within)
@@ -137,6 +139,8 @@ class Listings:
                 "virtual_clusters": len(clusters),
             },
             clients=self._clients(within, requests),
+            version=__version__,
+            other_versions=other_versions,
             user=who.user,
             role=who.role,
             virtual_cluster=within or None,
@@ -245,6 +249,11 @@ class Listings:
             virtual_cluster=member.cluster or None,
             lent_by=member.lender if member.heading == member.cluster else None,
         )
+
+
+def _searchable(member: Member) -> str:
+    version = member.info.version if member.info else ""
+    return f"{member.id} {member.state} {member.place} {version}".casefold()
 
 
 def _settled(actor: Actor) -> bool:

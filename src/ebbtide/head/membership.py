@@ -303,12 +303,7 @@ class Membership:
 
     def depart(self, member: Member, reason: str, now: float, planned: bool) -> None:
         session = self.sessions.pop(member.id, None)
-        tally = session.tally if session else m.Tally()
-        seconds = now - member.since if member.state is NodeState.DRAINING else 0.0
-        interrupted, moved = tally.interrupted + tally.running, session.moved if session else 0
-        report = DrainReport(
-            member.id, seconds, tally.handed_back, tally.finished, interrupted, moved
-        )
+        report = self._cost_of_leaving(member, session, now)
         self._departures[member.id] = Departure(member.id, reason, report, now)
         if session is not None:
             if session.peer is not None:
@@ -329,6 +324,19 @@ class Membership:
             self._fleet.remove(member, reason, now)
         else:
             self._fleet.move(member, NodeState.STOPPING, reason, now)
+
+    def _cost_of_leaving(self, member: Member, session: Session | None, now: float) -> DrainReport:
+        tally = session.tally if session else m.Tally()
+        left = self._scheduler.ledger.on_node.get(member.id, {}).values()
+        return DrainReport(
+            node=member.id,
+            seconds=now - member.since if member.state is NodeState.DRAINING else 0.0,
+            handed_back=tally.handed_back,
+            finished=tally.finished,
+            interrupted=tally.interrupted + tally.running,
+            moved=session.moved if session else 0,
+            ended=tally.ended + sum(lease.shape.kind == "actor" for lease in left),
+        )
 
     def dismiss(self, peer: Peer, reason: str, planned: bool) -> None:
         self._commands += (Send(peer, m.Dismiss(reason, planned)), Close(peer))

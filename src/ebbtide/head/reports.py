@@ -120,8 +120,7 @@ class Reports:
     def _why_idle(self, member: Member, now: float) -> str:
         pool = member.pool
         if member.cluster != DEFAULT or member.lender:
-            kept = "and goes back in a moment unless it is guaranteed or needed"
-            return f"{member.id} is idle in {title(member.cluster)}, {kept}"
+            return f"{member.id} is idle in {title(member.cluster)}, {self._why_kept(member)}"
         if pool is None:
             return f"{member.id} is idle; it was started by hand, so it stays until it is drained"
         if len(pool.having(NodeState.BOOTING, NodeState.READY)) <= pool.minimum:
@@ -132,6 +131,13 @@ class Reports:
             return f"{member.id} is idle, and kept by the scaling policy"
         left = max(0.0, member.needed_at + pool.idle_timeout_s - now)
         return f"{member.id} is idle, and will be stopped in {left:.1f} s"
+
+    def _why_kept(self, member: Member) -> str:
+        for supply in () if member.lender else self._scaler.supplies.get(member.cluster, ()):
+            own = len(supply.ready) - supply.borrowed
+            if supply.type.name == member.type and own <= supply.minimum:
+                return f"which is guaranteed {supply.minimum}"
+        return "and goes back in a moment unless it is needed"
 
 
 def _some(texts: list[str], separator: str = ", ") -> str:

@@ -100,6 +100,8 @@ class Overview(Struct, frozen=True):
     events: list[Event]  # Latest first.
     counts: dict[str, int]
     clients: int  # As in `Status`.
+    version: str  # The head's,
+    other_versions: int  # and how many nodes have another.
     user: str  # Whoever asked,
     role: str  # what their token allows,
     virtual_cluster: str | None  # and the one that they are confined to.

@@ -138,3 +138,4 @@ class DrainReport(Struct, frozen=True):
     finished: int  # Running calls that were left to finish.
     interrupted: int  # Running calls that the deadline, or the node's death, cut off.
     moved: int  # Actors that were restored elsewhere.
+    ended: int  # Actors and jobs that the deadline, or the node's death, ended.

@@ -154,6 +154,8 @@ class Leases:
                     lane.condemn(slot.worker, Verdict(m.Outcome.EVICTED, reason))
 
     def end_all(self, reason: str) -> None:
+        if self.tally is not None:
+            self.tally.ended += sum(host.phase is not Phase.ENDING for host in self.hosts.values())
         for lane in self.lanes:
             for worker in lane.workers:
                 lane.condemn(worker, Verdict(m.Outcome.EVICTED, reason))

@@ -45,8 +45,8 @@ def notes(supply: Supply, now: float, limits: bool = True) -> list[str]:
     if moving := len(supply.coming) - len(booting):
         found.append(f"{moving} more of type {name} on the way, once drained of other work")
     if not supply.room:
-        limit = supply.cluster.limit(name)
-        return found + [f"{title(supply.cluster.name)} is at its limit of {limit} {name}"] * limits
+        limit = f"its limit of {supply.cluster.limit(name)} for type {name}"
+        return found + [f"{title(supply.cluster.name)} is at {limit}"] * limits
     found += _provider_notes(pool, now) if pool else []
     if supply.cluster.name != DEFAULT and not supply.options:
         found.append(f"no node of type {name} is free")

@@ -96,6 +96,7 @@ class Tally(Part):
     finished: int = 0
     interrupted: int = 0
     running: int = 0
+    ended: int = 0  # Actors that its deadline has ended.
 
 
 class Loan(Part):

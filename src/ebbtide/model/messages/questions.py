@@ -19,7 +19,7 @@ class GetStatus(Question):
 class GetOverview(Question):
     rows: int = 50  # Of each list.
     history: bool = False
-    match: str = ""  # Only nodes with this in their id, state or virtual cluster,
+    match: str = ""  # Only nodes with this in their id, state, virtual cluster or version,
     skip: int = 0  # after this many of them.
 
 

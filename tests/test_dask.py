@@ -46,6 +46,11 @@ def nodes(dask):
 
 
 def on(dask, name, fn, *args):
+    def running():
+        workers = dask.scheduler_info(-1)["workers"].values()
+        return any((info["name"], info["status"]) == (name, "running") for info in workers)
+
+    wait_for(running)  # Dask lists a worker a moment before it will give it a task.
     return dask.submit(fn, *args, workers=[name], allow_other_workers=True, pure=False)
 
 

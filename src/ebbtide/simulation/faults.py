@@ -7,21 +7,19 @@ import itertools
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 from ebbtide.head.settings import HeadSettings
 from ebbtide.model import messages as m
-from ebbtide.model.errors import ActorLost, AuthError, TaskTimeout, Unschedulable
 from ebbtide.model.machine import HEAD
-from ebbtide.model.options import bundles_of
-from ebbtide.model.shape import Strategy
 from ebbtide.scaling.fleet import Purpose
 from ebbtide.scaling.policy import Policy, Waterfall
+from ebbtide.simulation import outcomes
 from ebbtide.simulation.client import SimClient
 from ebbtide.simulation.node import SimNode
 from ebbtide.simulation.provider import Conduct, SimManager
+from ebbtide.simulation.residents import Residents
 from ebbtide.simulation.teams import Teams
-from ebbtide.simulation.work import Item
 from ebbtide.simulation.world import World, node_type
 
 STORM_S = 8.0
@@ -68,7 +66,7 @@ class Storm:
         self.random = self.world.network.random
         # Every third run has planned changes only, so no rerun and no failure has an excuse.
         self.gentle = seed % 3 == 0
-        self.stateful = seed % 2 == 0  # Every other run has actors, groups and nested work.
+        self.residents = Residents(self) if seed % 2 == 0 else None
         self.teams = Teams(self) if seed % 4 < 2 else None
 
     def blow(self) -> None:
@@ -97,7 +95,7 @@ class Storm:
         world.run(1, until=lambda: self.operator.machine.tether.welcome)
         world.client()
         events = self.planned() if self.gentle else self.planned() | self.faults()
-        events |= self.stateful_events() if self.stateful else {}
+        events |= self.residents.events() if self.residents else {}
         events |= self.teams.events() if self.teams else {}
         # Neither of these is any excuse for a lost call: no node, worker or client is hurt.
         events |= {self.crash_head: 3, self.cut_head_link: 3} if self.durable else {}
@@ -184,81 +182,6 @@ class Storm:
             if isinstance(end.other.process, SimNode):
                 end.other.process.hurt = True
         return None
-
-    def stateful_events(self) -> dict[Callable[[], object], int]:
-        return {
-            self.add_actor: 4,
-            self.call_actor: 14,
-            self.kill_actor: 1,
-            self.add_group: 2,
-            self.resize_group: 2,
-            self.use_group: 2,
-            self.nest: 3,
-        } | ({} if self.gentle else {self.remove_group: 1})
-
-    def add_actor(self) -> None:
-        choice = self.random.choice
-        self.client().actor(
-            cpu=choice([0, 0, 0.5, 1]),
-            gpu=choice([0, 0, 0, 0.6]),
-            movable=choice([True, True, False]),
-            restarts=choice([0, 2]),
-            preemptible=not self.gentle and choice([False, False, True]),
-            detached=choice([False, False, True]),
-            group=choice([None, None, *self.world.groups[-1:]]),
-        ).restorable = self.random.random() < 0.9
-
-    def call_actor(self) -> None:
-        if self.world.actors:
-            seconds, most = self.random.choice([(0.00001, 40), (0.01, 20), (0.5, 2)])
-            poison, large = (self.random.random() < p for p in (0 if self.gentle else 0.03, 0.1))
-            actor = self.random.choice(list(self.world.actors.values())[-4:])
-            self.client().submit(seconds, self.random.randint(1, most), poison, large, to=actor)
-
-    def kill_actor(self) -> None:
-        if self.world.actors:
-            actor = self.random.choice(list(self.world.actors.values()))
-            actor.killed = True
-            self.operator.ask(m.KillActor, actor.id)
-
-    def sizes(self) -> list[dict[str, float]]:
-        kinds: list[dict[str, float]] = [{"cpu": 1}, {"cpu": 2}, {"cpu": 1, "gpu": 1}]
-        return self.random.choices(kinds, [4, 2, 1], k=self.random.randint(1, 3))
-
-    def add_group(self) -> None:
-        self.client().group(self.sizes(), self.random.choice(get_args(Strategy)))
-
-    def resize_group(self) -> None:
-        if self.world.groups:
-            group = self.random.choice(self.world.groups[-3:])
-            self.operator.ask(m.ResizeGroup, group.id, bundles_of(self.sizes(), {}))
-
-    def use_group(self) -> None:
-        if self.world.groups:
-            group, bundle = (
-                self.random.choice(self.world.groups[-3:]),
-                self.random.choice([None, 0]),
-            )
-            self.client().submit(self.random.choice([0.001, 0.7]), 4, group=group, bundle=bundle)
-
-    def remove_group(self) -> None:
-        if self.world.groups:
-            self.remove(self.random.choice(self.world.groups).id)
-
-    def remove(self, group: str) -> None:
-        self.operator.ask(m.RemoveGroup, group)
-
-    def nest(self) -> None:
-        kinds: list[dict[str, Any]] = [
-            {},
-            {},
-            {"cpu": 0.5},
-            {"memory": "1GiB"},
-            {"cpu": 2},
-            {"placement": "spread"},
-        ]
-        children = tuple(self.random.choices(kinds, k=self.random.randint(1, 3)))
-        self.client().submit(self.random.choice([0.0001, 0.1]), 2, children=children)
 
     def client(self) -> SimClient:
         return self.random.choice([c for c in self.world.clients if c.alive and not c.inside])
@@ -364,7 +287,7 @@ class Storm:
         world.head.commands_to_live, world.head.dies_committing = None, False
         world.run(PARTITION_S)
         world.run(60, until=lambda: world.head.machine.fleet.pools.keys() == world.managers.keys())
-        most = 2 + 40 * self.stateful + 60 * bool(self.teams)
+        most = 2 + 40 * bool(self.residents) + 60 * bool(self.teams)
         for name, manager in world.managers.items():
             conduct = manager.conduct
             conduct.failures = conduct.duds = conduct.blocks = conduct.refusals = 0.0
@@ -373,8 +296,8 @@ class Storm:
         if self.teams:
             world.run(1)
             self.teams.make_room()
-        if self.stateful:
-            self.dismiss_residents()
+        if self.residents:
+            self.residents.dismiss()
         end = world.now + CALM_S
         world.run(10)
         if self.teams:
@@ -385,59 +308,7 @@ class Storm:
             world.run(5)
         assert not world.unsettled(), f"{len(world.unsettled())} calls never finished"
         assert not world.leftovers(), f"not at rest: {world.leftovers()}"
-        for client in world.clients:
-            for item in client.items if client.alive else ():
-                self.judge(item)
-            self.check_restarts_were_seen(client)
-
-    def dismiss_residents(self) -> None:
-        """With room for all, each actor and group must be served. Then they are ended."""
-        world, head = self.world, self.world.head.machine
-
-        def unserved() -> list[object]:
-            calls = [i.actor.id for i in world.unsettled() if i.actor and not i.actor.grouped]
-            groups = head.groups.all.values()  # A resize in place may wait on a full node.
-            return [*calls, *(g.id for g in groups if g.pending or (g.request and not g.target))]
-
-        for _ in range(40):
-            world.run(5)
-            if not unserved():
-                break
-        assert not unserved(), f"never served: {unserved()}"
-        for actor in world.actors.values():
-            actor.killed |= actor.grouped
-            self.operator.ask(m.KillActor, actor.id)
-        world.run(30, until=lambda: not head.actors.all)
-        world.run(60, until=lambda: not world.unsettled())
-        for group in world.groups:
-            self.remove(group.id)
-
-    def check_restarts_were_seen(self, client: SimClient) -> None:
-        lives: dict[object, int] = {}
-        for item in client.items:
-            if item.actor and item.outcome == "done":
-                assert lives.setdefault(item.actor, item.life) == item.life, "a silent reset"
-            elif item.actor and isinstance(item.outcome, ActorLost):
-                lives.pop(item.actor, None)
-
-    def judge(self, item: Item) -> None:
-        outcome, terms = item.outcome, item.terms
-        too_large = "64 CPU" in str(terms.shape)
-        no_group = terms.shape.group and isinstance(outcome, Unschedulable | AuthError)
-        if outcome == "cancelled" or no_group or item.cluster in self.world.removed:
-            return
-        if item.actor is not None:
-            spared = self.gentle and not item.actor.killed and not item.actor.grouped
-            assert outcome == "done" or not spared, f"an actor was lost with no fault: {outcome!r}"
-            return
-        assert isinstance(outcome, Unschedulable) == too_large, f"{terms.shape} ended {outcome!r}"
-        if isinstance(outcome, TaskTimeout):
-            slow = terms.timeout is not None and item.seconds >= terms.timeout
-            assert slow or item.runs[-1].excused, "a quick call timed out"
-        elif outcome == "done":
-            assert not item.poison
-        elif not too_large:
-            assert not self.gentle, f"a call failed though nothing went wrong: {outcome!r}"
+        outcomes.check(world, self.gentle)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from msgspec import structs
 
 from ebbtide.client import losses
 from ebbtide.client.actor_calls import ActorCalls
+from ebbtide.client.demand import Demand
 from ebbtide.client.replies import Replies
 from ebbtide.head.actors import Actors
 from ebbtide.head.clients import Clients
@@ -77,6 +78,7 @@ BUGS = {
     ),
     "retries=0 is retried": (losses, "charge", "task.losses < retries", "task.losses <= retries"),
     "a cancelled call is settled": (Replies, "_results", "if task.dead:", "if False:"),
+    "a call that comes back is in no demand": (Demand, "_set_aside", " + queue.sent", ""),
     "a lagging listing means gone": (
         ManagerMachine,
         "listed",

@@ -48,6 +48,9 @@ class Demand:
         if queue.id in self._aside_counts:
             self._aside_total[_family(queue.shape)] -= self._aside_counts.pop(queue.id)
 
+    def counts(self, queue: Queue) -> bool:
+        return queue.id in self.active or queue.id in self.parked or queue.id in self._aside_counts
+
     def unpark(self, now: float) -> None:
         """The head's verdicts have changed, or it may not know them."""
         if self.parked:
@@ -140,7 +143,7 @@ class Demand:
             restored = 0
             while heap and restored < MAX_PRIORITIES:
                 queue = heapq.heappop(heap)[-1]
-                if queue.id in self._aside_counts and queue.queued:
+                if queue.id in self._aside_counts and queue.queued + queue.sent:
                     restored += 1
                     self.activate(queue)
                 elif queue.id in self._aside_counts:  # All its calls were cancelled.

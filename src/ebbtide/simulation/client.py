@@ -201,3 +201,5 @@ class SimClient(Process[ClientMachine]):
         for queue in self.machine.queues.values():
             assert queue.queued == sum(task.items for task in queue.live()), "the queue's count"
             assert queue.sent == sum(len(lane.sent) for lane in queue.lanes.values())
+            if queue.actor is None and queue.queued + queue.sent:
+                assert self.machine.demand.counts(queue), "calls that no demand stands for"

@@ -36,6 +36,7 @@ from ebbtide.simulation import faults
 from ebbtide.simulation.world import node_type
 
 SEEDS = int(os.environ.get("EBBTIDE_SEEDS", 120))
+RARE_SEEDS = (5165, 6358, 6428)  # Each has a case that about one seed in a thousand reaches.
 
 # The owner of a function, its name, and a piece of its source with what to put there instead.
 BUGS = {
@@ -158,7 +159,7 @@ BUGS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", [*range(SEEDS), *RARE_SEEDS])
 def test_invariants_hold_under_faults(seed):
     world = faults.run(seed)
     assert not world.leftovers()

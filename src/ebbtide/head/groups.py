@@ -148,6 +148,7 @@ class Groups(Residents[Group]):
     def vacated(self, group: Group, lease: Lease, now: float) -> None:
         del self.by_lease[lease.id]
         self._leaving.pop(lease.id, None)
+        self.changed.add(group.id)
         kept = {index: held for index, held in group.bundles.items() if held.id != lease.id}
         if lease in group.pending or len(kept) < len(group.bundles):
             group.bundles = kept

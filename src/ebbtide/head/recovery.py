@@ -128,6 +128,11 @@ class Recovery:
             if root not in self._actors.all and root not in self._groups.all:
                 owners.away[root] = until, set()
         self.mark_saved()
+        self._actors.changed.update(  # Those whose bundle was on the way out have died just now.
+            name
+            for name, actor in state.actor.items()
+            if actor.lease and actor.lease.id not in self._scheduler.ledger.leases
+        )
 
     def _restore_pool(self, kind: NodeType) -> Pool:
         absent = Pool(kind, (kind.min_nodes, kind.max_nodes), reachable=False)

@@ -30,11 +30,16 @@ def node_type(
     return NodeType(name, resources.offer_of(cpu, gpu, "16GiB", custom), **limits)
 
 
+def _load(store: dict[tuple[str, str], bytes]) -> records.State:
+    state = records.State()
+    for (kind, name), body in store.items():
+        getattr(state, kind)[name] = msgpack.decode(body, type=records.KINDS[kind])
+    return state
+
+
 class SimHead(Process[HeadMachine]):
     def __init__(self, world: "World", epoch: int) -> None:
-        state = records.State()
-        for (kind, name), body in world.store.items():
-            getattr(state, kind)[name] = msgpack.decode(body, type=records.KINDS[kind])
+        state = _load(world.store)
         super().__init__(
             world.network,
             "head",
@@ -58,6 +63,7 @@ class SimHead(Process[HeadMachine]):
                     self.world.store[kind, name] = msgpack.encode(record)
                 if kind == "node" and getattr(record, "info", None):
                     self.world.joined.add(name)
+            self._check_store()
         elif not isinstance(command, Probe):
             super().perform(command)
         else:
@@ -66,6 +72,16 @@ class SimHead(Process[HeadMachine]):
                 network.delay(), lambda: self.machine.probed(command.node, alive, network.now)
             )
         return None
+
+    def _check_store(self) -> None:
+        """The next head must find each actor and group, and no lease that has ended."""
+        machine, stored = self.machine, _load(self.world.store)
+        assert stored.actor.keys() == machine.actors.all.keys(), "the store has other actors"
+        assert stored.group.keys() == machine.groups.all.keys(), "the store has other groups"
+        leases = [actor.lease for actor in stored.actor.values() if actor.lease]
+        leases += (n for g in stored.group.values() for n in (*g.bundles.values(), *g.leaving))
+        for lease in leases:
+            assert lease.id in machine.scheduler.ledger.leases, f"the store still has {lease}"
 
     def crash(self) -> None:
         """So do the managers in its process. Another head follows after a while."""

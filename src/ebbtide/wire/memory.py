@@ -20,6 +20,7 @@ from ebbtide.wire.regions import MIN_REGION_BYTES, Region
 MAX_REGIONS = 64  # Each holds a file open. Further values are kept as bytes.
 MAX_SPARES = 4
 SPARE_S = 1.0
+_SPARE_S_PER_BYTE = 5 / 2**30  # Calls with larger values come further apart.
 
 _borrowed: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
@@ -55,7 +56,9 @@ class Memory:
         return None
 
     def recycle(self, region: Region) -> None:
-        self._spares.append((region, time.monotonic() + SPARE_S))
+        self._spares.append(
+            (region, time.monotonic() + max(SPARE_S, len(region) * _SPARE_S_PER_BYTE))
+        )
 
     def expire(self) -> bool:
         """Drop spares that nothing has wanted. True if some remain."""

@@ -14,6 +14,7 @@ from ebbtide.hardware.measure import Cgroups, capacity
 from ebbtide.model import messages as m
 from ebbtide.model import resources
 from ebbtide.model.machine import ProtocolError
+from ebbtide.wire import link
 from ebbtide.wire.frames import Parser, frame
 from ebbtide.wire.link import Link
 
@@ -103,3 +104,24 @@ def test_a_reset_behind_unread_data_is_noticed(tcp):
         return seen
 
     assert uvloop.run(main()) == [m.Heard(1.0)]
+
+
+def test_a_link_resumes_its_feeder_when_its_peer_reads_a_little_and_then_sticks(monkeypatch):
+    async def main():
+        (near, far), (fed, source) = socket.socketpair(), socket.socketpair()
+        heard, scratch = asyncio.Event(), memoryview(bytearray(2**20))
+        out = link.Link(near, scratch, list, list)
+        feeder = link.Link(fed, scratch, lambda _: heard.set(), list)
+        out.may_spool = True
+        while not out.congested:
+            out.send(m.Output(1, bytes(50_000)))
+        out.throttle(feeder)
+        source.sendall(frame(m.Bye()))
+        far.recv(2**20)  # Enough to leave it no longer congested.
+        await asyncio.wait_for(heard.wait(), 10)
+        assert 0 < out.unsent_bytes <= link.CONGESTED_BYTES
+        for each in (out.abort, feeder.abort, far.close, source.close):
+            each()
+
+    monkeypatch.setattr(link, "STUCK_S", 0.2)
+    asyncio.run(main())

@@ -97,7 +97,7 @@ class Link:
         self._mind_congestion()
 
     def _mind_congestion(self) -> None:
-        if self.may_spool and self._stuck is None and self.congested:
+        if self.may_spool and self._stuck is None and (self.congested or self._paused_feeders):
             self._stuck = self._loop.call_later(STUCK_S, self._spool)
 
     def _spool(self) -> None:

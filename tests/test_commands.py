@@ -231,3 +231,9 @@ def test_bash_completes(tmp_path, line, offered):
     env = {"HOME": tmp_path, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     done = subprocess.run(["bash", "-c", script], env=env, capture_output=True, text=True)
     assert (done.stdout.split(), done.stderr) == (offered, "")
+
+
+def test_a_standing_node_loads_its_code_before_an_upgrade_can_replace_it(standing):
+    standing.head(MANAGER)
+    with standing.client() as client:
+        assert client.submit(lambda: "ebbtide.api.nested" in sys.modules).result()

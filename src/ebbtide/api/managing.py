@@ -23,6 +23,9 @@ log = logging.getLogger(__name__)
 
 # A machine that has just booted is worth keeping through a restart of the head.
 JOIN_PATIENCE_S = 30.0
+# A small private cluster that only runs tasks is spared the time and memory. Other nodes load all
+# their code at once, since a new release may be installed over it while they run.
+PRIVATE_PRELOAD_AFTER = 4
 # Local nodes and Slurm's jobs, and so their tasks, inherit what is left of the environment.
 SECRET_VARIABLES = ("EBBTIDE_STORE", "PGPASSWORD", tokens.TOKEN_VARIABLE)
 
@@ -34,6 +37,7 @@ def shell_for(
     listen: str | None = None,
     trial: bool = False,
     fresh: bool = False,
+    private: bool = False,
 ) -> ManagerShell:
     """Its nodes reach the head at `heads`, unless the config says otherwise."""
     kind, sample = config.node_type(apart), config.make_provider("000000")
@@ -45,6 +49,7 @@ def shell_for(
         labels=config.labels,
         manager=config.name,
         preload=PRELOAD,
+        preload_after=PRIVATE_PRELOAD_AFTER * private,
         listen=listen,
         memory_limit=None if config.memory is None else kind.total.get(MEMORY),
         patience_s=0.0 if config.provider == LOCAL else JOIN_PATIENCE_S,

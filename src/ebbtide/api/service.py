@@ -134,6 +134,7 @@ def _manage(head: HeadShell, config: ManagerConfig, service: Service) -> Manager
         listen=listen,
         trial=service.trial,
         fresh=not head.machine.fleet.count,
+        private=service.store is None,
     )
     ours, theirs = socket.socketpair()
     manager.attach(theirs, HEAD)

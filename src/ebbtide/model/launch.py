@@ -15,7 +15,8 @@ class NodeConfig(Struct, frozen=True, omit_defaults=True):
     listen: str | None = None
     advertise: str | None = None
     memory_limit: int | None = None  # Enforced on its workers together, if it was declared.
-    preload: list[str] = []  # Modules that workers start with, but for the first few.
+    preload: list[str] = []  # Modules that workers start with,
+    preload_after: int = 0  # but for this many first ones.
     patience_s: float = 0.0  # How long it tries to reach the head at first.
 
 

@@ -19,6 +19,7 @@ from typing import NoReturn
 from ebbtide.model import messages as m
 from ebbtide.model.exits import describe_exit
 from ebbtide.model.habitat import Habitat
+from ebbtide.model.launch import NodeConfig
 from ebbtide.node import strays
 from ebbtide.node.board import Board
 from ebbtide.wire import archives, tokens
@@ -26,14 +27,12 @@ from ebbtide.wire.channel import Channel
 from ebbtide.wire.frames import frame
 
 FDS_PER_WORKER = 4  # Its socket, its tickets, its stdout and its stderr.
-# A small node that only runs tasks never spends the time and memory.
-PRELOAD_AFTER_FORKS = 4
 
 
-def start(board: Board, habitat: Habitat, preload: list[str]) -> tuple[int, socket.socket]:
+def start(board: Board, habitat: Habitat, config: NodeConfig) -> tuple[int, socket.socket]:
     """Fork the server. Call this before any thread or event loop exists."""
     ours, theirs = socket.socketpair()
-    pid = _fork(lambda: _Server(theirs, board, habitat).serve(preload))
+    pid = _fork(lambda: _Server(theirs, board, habitat).serve(config.preload, config.preload_after))
     theirs.close()
     return pid, ours
 
@@ -91,20 +90,20 @@ class _Server:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It means "drain", and the node does that.
 
-    def serve(self, preload: list[str]) -> None:
+    def serve(self, preload: list[str], after_forks: int) -> None:
         tokens.scrub(tokens.TOKEN_VARIABLE)  # Tasks inherit it.
         _load(["ebbtide.node.worker"])  # While the node is joining.
         sock = self._channel.sock.fileno()
         try:
             while True:
+                if preload and self._forks >= after_forks:
+                    _load(preload)
+                    preload = []
                 if self._reap_or_wait_for(sock):
                     if (messages := self._channel.receive()) is None:
                         return
                     for message in messages:
                         self._obey(message)
-                if preload and self._forks >= PRELOAD_AFTER_FORKS:
-                    _load(preload)
-                    preload = []
         finally:
             for pid in self._workers:
                 kill_tree(pid)

@@ -45,9 +45,7 @@ def run(config: NodeConfig, token: str) -> Exit:
     uploads = Path(
         os.environ.get("TMPDIR") or "/tmp", f"ebbtide-uploads-{os.urandom(8).hex()}"
     ).absolute()
-    pid, server = forkserver.start(
-        board, Habitat(",".join(config.heads), str(uploads)), config.preload
-    )
+    pid, server = forkserver.start(board, Habitat(",".join(config.heads), str(uploads)), config)
     try:
         return uvloop.run(_serve(config, token, board, server, uploads))
     finally:

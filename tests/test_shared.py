@@ -27,6 +27,11 @@ def regions(*pids):
     return found
 
 
+def no_region_is_left():
+    gc.collect()  # Each time, since an earlier client's thread may still have been ending.
+    return not regions(os.getpid())
+
+
 @pytest.mark.parametrize("count", [3, 50_000, 2_000_000])
 def test_a_shared_array_is_fixed_and_read_only(client, count):
     array = np.ones(count)
@@ -52,8 +57,7 @@ def test_it_is_read_in_place_and_freed_with_its_last_reference(client):
         )
         return path
 
-    gc.collect()
-    wait_for(lambda: not regions(os.getpid()))
+    wait_for(no_region_is_left)
     shared = client.put(np.ones(1_000_000))
     assert all("memfd:ebbtide" in path for path in client.map(backing, [shared] * 8))
     assert client.submit(lambda: len(shared)).result() == 1_000_000
@@ -103,3 +107,13 @@ def test_actors_that_are_made_from_one_value_share_it(client):
     actors = [client.actor(Counter, weights) for _ in range(4)]
     assert [actor.run(int).result() for actor in actors] == [0] * 4
     assert len(regions(client.nodes()[0].pid)) == 1
+
+
+@linux
+def test_a_value_that_outlives_its_client_is_freed_with_its_handle(shared_cluster):
+    wait_for(no_region_is_left)
+    with shared_cluster.client() as client:
+        shared = client.put(np.ones(1_000_000))
+    assert regions(os.getpid())
+    del shared
+    assert not regions(os.getpid())

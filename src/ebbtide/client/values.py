@@ -183,7 +183,7 @@ class Values:
     def clear(self) -> None:
         self._definitions.clear()
         self._versions.clear()
-        self.memory.clear()
+        self.memory.close()
 
     def _code(self, obj: Any, reusable: bool, salt: int = 0) -> tuple[Blob, ...]:
         packed, notes = self._code_packer.pack(references.Code(obj, reusable, []))

@@ -44,7 +44,7 @@ class Replies:
         """In a child that a task forked: it must not speak for the worker."""
         self._sock.close()
         self._lock = threading.RLock()
-        self._memory.clear()
+        self._memory.close()
         for stream in self.streams:
             stream.detach_from_worker()
 

@@ -68,8 +68,9 @@ class Memory:
                     self._spares.append(spare)
         return bool(self._spares)
 
-    def clear(self) -> None:
-        self._spares.clear()
+    def close(self) -> None:
+        """Keep no spare from now on, since nothing would expire it."""
+        self._spares = deque(maxlen=0)
 
 
 def adopt(loan: Region, most: int = MAX_REGIONS, to_change: bool = True) -> bytearray | mmap.mmap:

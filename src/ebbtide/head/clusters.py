@@ -145,9 +145,11 @@ class Clusters:
                 self._membership.move(member, heading, reason, now, lender, deadline_s)
 
     def describe(self, names: list[str], now: float) -> list[status.VirtualCluster]:
+        if not names:
+            return []
         census = self.census(now)
         serving: defaultdict[str, list[Member]] = defaultdict(list)  # By cluster, and by lender.
-        for member in self._fleet.members.values() if names else ():
+        for member in self._fleet.members.values():
             if member.state in (NodeState.READY, NodeState.DRAINING):
                 for name in {member.cluster, member.cluster.partition("/")[0], member.lender}:
                     if name is not None:

@@ -160,7 +160,7 @@ class Listings:
             return all(ready[name, kind] >= cluster.guarantee(kind) for kind in cluster.nodes)
 
         first = heapq.nsmallest(rows, names, key=has_its_guarantee)
-        return list(map(ClusterSummary.of, self._clusters.describe(first, now))) if first else []
+        return list(map(ClusterSummary.of, self._clusters.describe(first, now)))
 
     def _managers(self, within: str) -> list[status.Manager]:
         """A virtual cluster sees those of the types that it may have."""

@@ -100,7 +100,7 @@ class Replies:
         return packed
 
     def chunk(self, values: Values, results: list[Any], plain: bool) -> bytes | Parts:
-        """The results of a `map`. The limit is on each, so it matters only if all are over it."""
+        """The results of a `map`. The limit is on each, so only a chunk over it is looked into."""
         packed, _ = values.packer.pack((results, plain))
         if isinstance(packed, bytes) or packed.size <= self._habitat.max_payload:
             return packed

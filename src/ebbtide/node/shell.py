@@ -109,10 +109,8 @@ class NodeShell(Shell[NodeMachine]):
     def _pass_on_file(self, worker: Peer, message: m.Message) -> bool:
         if type(message) is not m.Piece or message.data:
             return False
-        result, caller = (
-            self.links[worker].take_file(),
-            self.machine.leases.owners.get(message.caller),
-        )
+        result = self.links[worker].take_file()
+        caller = self.machine.leases.owners.get(message.caller)
         if caller and caller.peer in self.links and self._takes_files(caller.id):
             self.links[caller.peer].send(message, [result.fd])
         return True

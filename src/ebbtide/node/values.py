@@ -54,7 +54,7 @@ class Values:
     def function(self, key: int) -> Any:
         """That of a task which is about to start."""
         self._of_function = ()
-        return self._plain[key] if key in self._plain else self.load(key, to_call=True)
+        return self.load(key, to_call=True)
 
     def load(self, key: int, to_call: bool = False) -> Any:
         """Code stays loaded. Data is loaded afresh, so that no call sees another's changes."""

@@ -35,11 +35,7 @@ def checked(address: str) -> str:
     if importlib.util.find_spec("aiohttp") is None:
         raise ConfigError("the dashboard needs aiohttp: install ebbtide's dashboard extra")
     host, port = addresses.split(address, default_port=DEFAULT_PORT)
-    try:
-        private = host == "localhost" or addresses.is_loopback(host)
-    except ValueError:  # Any other name could come to mean any address.
-        private = False
-    if not private:
+    if not addresses.means_loopback(host):
         raise ConfigError(
             f"the dashboard listens on loopback only, not on {host}, since tokens would cross the "
             f"network in plain HTTP; reach it through an SSH tunnel (ssh -L {port}:127.0.0.1:{port}"

@@ -1,7 +1,6 @@
 """Setting up managers, in the head's process or in one of their own."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import signal
@@ -69,19 +68,12 @@ def run(config: HeadConfig, heads: list[str], token: str) -> Exit:
     for name in SECRET_VARIABLES:
         tokens.scrub(name)
     remote = [m.name for m in config.manager if m.provider != LOCAL and not m.head_address]
-    if remote and all(map(_is_this_machine, heads)):
+    if remote and all(addresses.means_loopback(addresses.split(head)[0]) for head in heads):
         names = ", ".join(remote)
         log.warning(
             "only nodes on this machine can reach %s; set head_address for %s", heads[0], names
         )
     return uvloop.run(_serve(config, heads, token))
-
-
-def _is_this_machine(address: str) -> bool:
-    host, _ = addresses.split(address)
-    with contextlib.suppress(ValueError):
-        return addresses.is_loopback(host)
-    return host == "localhost"
 
 
 async def _serve(config: HeadConfig, heads: list[str], token: str) -> Exit:

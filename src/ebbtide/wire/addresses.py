@@ -35,6 +35,14 @@ def is_loopback(host: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
+def means_loopback(host: str) -> bool:
+    """For a name too. Any but `localhost` could come to mean any address."""
+    try:
+        return host == "localhost" or is_loopback(host)
+    except ValueError:
+        return False
+
+
 def several(text: object) -> list[str]:
     """A head's addresses, from a list or from text with commas."""
     found = (
